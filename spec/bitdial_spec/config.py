@@ -1,6 +1,7 @@
 """What a user chooses about a core, and the sizes that follow from it."""
 
 import dataclasses
+import functools
 import math
 import os
 from dataclasses import dataclass
@@ -25,8 +26,14 @@ CHOICES: dict[str, tuple[int, ...]] = {
     "weight_fifo_kib": (1, 2, 4, 8, 16, 32, 64),
     "axi_bits": (32, 64, 128),
     "address_bits": (32, 40, 48, 64),
+    "fold_planes": (False, True),
+    "depthwise_taps": (1, 3),
+    "transformers": (False, True),
 }
 """The fields that shape the hardware, with their valid values."""
+
+FOLDING_ROWS = 64
+"""Only an array of this many rows can fold planes, since each quarter of it must be a row of cells."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +43,7 @@ class Config:
     rows: int = 64
     """Activations that enter the array each cycle."""
     columns: int = 32
-    """Output channels computed at once. It is also the MACs a cycle in a depthwise layer."""
+    """Output channels computed at once."""
     lanes: int = 16
     """Outputs requantized each cycle."""
     scratchpad_kib: int = 256
@@ -45,6 +52,12 @@ class Config:
     weight_fifo_kib: int = 16
     axi_bits: int = 64
     address_bits: int = 32
+    fold_planes: bool = True
+    """Give rows that would be idle further bit planes. It is switched off unless `rows` is 64."""
+    depthwise_taps: int = 3
+    """Multipliers in each column, and so the taps of a depthwise kernel that a cycle computes."""
+    transformers: bool = True
+    """Build the row unit and int16 tensors. It is switched off unless `columns` is 16 or more."""
     ecp5_adders: bool = False
     """Build adders from the ECP5's carry cells. The core is smaller, and suits no other FPGA."""
     memory_bytes_per_cycle: float = 5
@@ -55,8 +68,11 @@ class Config:
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             value = getattr(self, name)
-            if type(value) is not int or value not in choices:
-                raise BitdialError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
+            if type(value) not in (int, type(choices[0])) or value not in choices:
+                valid = ", ".join(map(str, choices)).lower()
+                raise BitdialError(f"{name} must be one of {valid}, not {value!r}")
+        object.__setattr__(self, "fold_planes", bool(self.fold_planes) and self.rows == FOLDING_ROWS)
+        object.__setattr__(self, "transformers", bool(self.transformers) and self.can_pair)
         if not self.lanes <= self.columns <= self.rows:
             raise BitdialError(
                 f"lanes ({self.lanes}) cannot exceed columns ({self.columns}), "
@@ -119,13 +135,16 @@ class Config:
         return self.columns >= 2 * WORD_BYTES
 
 
+_plain = functools.partial(Config, fold_planes=False, depthwise_taps=1, transformers=False)
+"""Makes a configuration without the options, for a chip that has no room for them."""
+
 PRESETS: dict[str, Config] = {
-    "tiny": Config(rows=16, columns=16, lanes=8, scratchpad_kib=32, accumulator_depth=64, weight_fifo_kib=2),
+    "tiny": _plain(rows=16, columns=16, lanes=8, scratchpad_kib=32, accumulator_depth=64, weight_fifo_kib=2),
     "reference": Config(),
-    "ecp5-85f": Config(
+    "ecp5-85f": _plain(
         columns=64, lanes=8, scratchpad_kib=128, axi_bits=128, ecp5_adders=True, memory_bytes_per_cycle=16
     ),
-    "ulx3s-25f": Config(
+    "ulx3s-25f": _plain(
         rows=32,
         columns=8,
         lanes=4,
@@ -136,7 +155,7 @@ PRESETS: dict[str, Config] = {
         memory_latency=20,
     ),
     "ulx3s-85f": Config(ecp5_adders=True, memory_bytes_per_cycle=1.85, memory_latency=20),
-    "xc7a35t": Config(rows=32, columns=16, lanes=8, scratchpad_kib=64, weight_fifo_kib=8),
+    "xc7a35t": _plain(rows=32, columns=16, lanes=8, scratchpad_kib=64, weight_fifo_kib=8),
     "xc7z020": Config(),
 }
 

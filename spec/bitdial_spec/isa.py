@@ -11,7 +11,7 @@ addresses wrap, so a negative step is written modulo 2^16. Counts are at least 1
 
 import math
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 from typing import ClassVar
 
 from .config import LOOKUP_SLOTS, WORD_BYTES
@@ -60,6 +60,15 @@ class Mode(IntEnum):
     """Column j keeps the largest `x[j] - fill`. It needs `fill = -128` and `weight_zero = -1`."""
 
 
+class Tail(IntFlag):
+    """The short chunks that end each run of a CONV, after its whole windows. They need `fold_planes`."""
+
+    QUARTER = 1
+    """A quarter of a window, repeated four times down the rows. Each copy meets another plane."""
+    HALF = 2
+    """Half of a window, repeated twice. It comes before a quarter."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Transfer:
     """Moves `outer` x `inner` runs of consecutive words between memory and the chip."""
@@ -99,10 +108,18 @@ class Compute:
         0 <= row + y * row_stride + i * row_dilation < rows
         0 <= column + x * source_x_step + j * source_j_step + k + w < row_words
 
-    Outside CONV, column j takes byte j of the window, and `run` is at most `columns / 8`.
+    A CONV with a `tail` has `run // banks` whole chunks, and then the tail's. With the planes, or pairs of
+    planes, numbered from 0 at the top, a half chunk has a pass only at every second of them, and a quarter
+    chunk at every fourth. That pass also covers the one or three below it, as far as the bit width reaches.
+
+    Outside CONV, column j takes byte j of the window, and `run` is at most `columns / 8`. A pass of DEPTHWISE
+    or SUM adds the windows of `taps` consecutive x, from the pixel's own onwards, each with its own weights.
+    It takes `taps - 1` more cycles for each y. The last j has `last_taps` in place of `taps`.
+
     A tile's last pass requantizes each pixel, and writes `tile_words` words (`last_words` in the last tile)
     at `target + t * tile_words + y * target_y_step + x * target_x_step`. The residual is read likewise.
-    With `wide`, four times as many words are written, and tiles are four times as far apart.
+    With `wide`, four times as many words are written, and tiles are four times as far apart. With `int16`,
+    that factor is two, and with `int16_residual` it is two for the residual.
     """
 
     WORDS: ClassVar[int]
@@ -122,7 +139,9 @@ class Compute:
     per_width: int = bits(1, "Each tile has eight tables, one for each bit width")
     tables_tile_step: int = bits(10, "Step from one tile's tables to the next tile's")
     weights: int = bits(MEMORY_BITS, "First plane of the first tile")
-    plane_words: int = bits(17, "Size of a plane or pair of planes, or of a tile's DEPTHWISE weights")
+    plane_words: int = bits(17, "Size of a plane's whole chunks, or of a tile's DEPTHWISE weights")
+    tail: int = bits(2, "CONV: 2 if each run ends in a half chunk, plus 1 if it ends in a quarter")
+    tail_words: int = bits(17, "Size of the blocks of one short chunk, at all kernel positions")
     weights_tile_step: int = bits(20, "Step from one tile's weights to the next tile's")
     tiles: int = bits(12, "Number of channel tiles", default=1)
     tile_words: int = bits(4, "Output words per pixel and tile; each word has 8 table entries", default=1)
@@ -132,6 +151,8 @@ class Compute:
     kernel_height: int = bits(12, "Kernel rows: the steps of i", default=1)
     kernel_width: int = bits(12, "Kernel columns: the steps of j; 1 if a kernel row is one run", default=1)
     run: int = bits(14, "Consecutive words under the kernel at each (i, j)", default=1)
+    taps: int = bits(2, "DEPTHWISE or SUM: taps in a pass, up to `depthwise_taps`; otherwise 1", default=1)
+    last_taps: int = bits(2, "The same for the last j", default=1)
     source: int = bits(SCRATCHPAD_BITS, "Where the first window starts, even if that is padding")
     source_tile_step: int = bits(SCRATCHPAD_BITS, "Step per tile")
     source_y_step: int = bits(SCRATCHPAD_BITS, "Step per output row")
@@ -161,6 +182,8 @@ class Compute:
     by_channel: int = bits(1, f"The slot holds a set: a channel uses table `multiplier % {CHANNEL_TABLES}`")
     blank: int = bits(8, "The output of a channel that only fills up a word", signed=True)
     wide: int = bits(1, "Write the fixed-point value as int32: no shift, clamp, lookup or blank")
+    int16: int = bits(1, "Write int16 codes, which keep 8 fraction bits: no lookup")
+    int16_residual: int = bits(1, "The residual is int16; a tile then has at most `columns / 2` channels")
     trace: int = bits(1, "Record the counters when the last pixel has been issued")
 
 
