@@ -1,6 +1,7 @@
 """The float graph: a network in floating point that is already cut into the layers that the core runs.
 
-`layers` defines the kinds of layer, `elementwise` what can be fused into them, and `floating` runs a graph.
+`layers`, `products`, `rows` and `movement` define the kinds of layer, `elementwise` what can be fused into
+them, and `floating` runs a graph.
 The names that most passes need can also be imported from here.
 """
 
@@ -12,7 +13,8 @@ from bitdial_spec.layers import Shape
 from bitdial_spec.model.boundary import Boundary
 
 from .elementwise import Finish, Function, QParams, Term
-from .layers import Conv, FusingLayer, Layer, sources
+from .kinds import Layer, sources
+from .layers import Conv, FusingLayer
 
 __all__ = ["Conv", "Finish", "Function", "FusingLayer", "Graph", "Layer", "QParams", "Term", "sources"]
 

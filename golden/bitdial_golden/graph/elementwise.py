@@ -72,6 +72,7 @@ class Finish:
     """
 
     residual: str | None = None
+    """It has the target's shape, or repeats: its height may divide the target's, and its width may be 1."""
     low: float = -math.inf
     high: float = math.inf
     function: Function | None = None

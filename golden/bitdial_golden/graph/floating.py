@@ -52,7 +52,8 @@ def trace(graph: Graph, inputs: Mapping[str, Tensor]) -> Iterator[tuple[str, Ten
 def clamped(finish: Finish, total: Tensor, values: Mapping[str, Tensor]) -> Tensor:
     """Adds the residual to a sum and clamps it. The result is what the activation function reads."""
     if finish.residual:
-        total = total + values[finish.residual]
+        residual = values[finish.residual]
+        total = (total.unflatten(1, (-1, residual.shape[1])) + residual[:, None]).flatten(1, 2)
     if (finish.low, finish.high) != (-math.inf, math.inf):
         total = total.clamp(finish.low, finish.high)
     return total

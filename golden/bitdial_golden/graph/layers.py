@@ -390,12 +390,3 @@ class Gather(BaseLayer):
             for part in self.parts
         )
         return integer.Gather(name=self.name, target=self.target, parts=parts)
-
-
-Layer = Conv | MaxPool | AveragePool | Gate | Gather
-"""Every kind of float layer. Each has a `finish`, which does nothing unless it is a `FusingLayer`."""
-
-
-def sources(layer: Layer) -> list[str]:
-    """Returns the names of all the tensors that a layer reads: its operands, and then any residual."""
-    return [*layer.operands, layer.finish.residual] if layer.finish.residual else layer.operands
