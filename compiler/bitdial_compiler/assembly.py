@@ -18,7 +18,7 @@ from bitdial_spec.model import QuantizedModel
 
 from .codegen import WORKING_ORIGIN, ProgramBuilder
 from .image import Image, Placement
-from .ir import INT32_BYTES, Buffer, Stage, round_up
+from .ir import Buffer, Stage, round_up
 from .lowering import Lowered, stem
 from .lowering.builder import Value
 from .perf.instruction_cycles import BURST_BYTES
@@ -186,6 +186,6 @@ def _placement(value: Value, offset: int, batch: int, banded: bool) -> Placement
         row_step=value.width * pixel_step,
         pixel_step=pixel_step,
         band=band,
-        item_bytes=INT32_BYTES if value.wide else 1,
+        item_bytes=value.item_bytes,
         fill=value.zero_point,
     )

@@ -118,7 +118,7 @@ class ProgramBuilder:
         rows, columns, sample = block.rows, block.columns, block.sample
         source_base = source.address + sample * source.sample_step
         height, source_y_step = rows.positions, rows.stride * columns.extent
-        target_y_step, residual_y_step = rows.target_step, rows.target_step // piece.scale
+        target_y_step, residual_y_step = rows.target_step, piece.in_residual(rows.target_step)
         if block.samples > 1:  # The instruction's loop over rows then steps through the samples.
             height, source_y_step = block.samples, source.sample_step
             target_y_step, residual_y_step = target.sample_step, residual.sample_step
@@ -140,10 +140,10 @@ class ProgramBuilder:
 
         accesses = [_Access(self._chip, *outputs(places["target"], target_y_step, piece.scale), writes=True)]
         if piece.residual:
-            first = residual.address + sample * residual.sample_step + offset // piece.scale
-            x_step = columns.target_step // piece.scale
+            first = residual.address + sample * residual.sample_step + piece.in_residual(offset)
+            x_step = piece.in_residual(columns.target_step)
             places |= {"residual": first, "residual_y_step": residual_y_step, "residual_x_step": x_step}
-            accesses.append(_Access(self._chip, *outputs(first, residual_y_step, 1)))
+            accesses.append(_Access(self._chip, *outputs(first, residual_y_step, piece.residual_scale)))
 
         fields = {name: value % (1 << SCRATCHPAD_BITS) for name, value in places.items()}
         fields |= {"height": height, "width": columns.positions}

@@ -9,7 +9,7 @@ from bitdial_spec.config import Config
 from bitdial_spec.isa import Instruction
 from bitdial_spec.layers import Shape
 
-Codes = NDArray[np.int8] | NDArray[np.int32]
+Codes = NDArray[np.int8] | NDArray[np.int16] | NDArray[np.int32]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class Placement:
     band: int
     """The number of rows that are interleaved. It is 1 except in inputs of fewer than eight channels."""
     item_bytes: int
-    """1 for int8 codes, or 4 for little-endian int32 codes."""
+    """1 for int8 codes, or 2 or 4 for little-endian int16 or int32 codes."""
     fill: int
 
     def pack(self, codes: Codes) -> bytes:

@@ -38,6 +38,11 @@ def field_limit(name: str) -> int:
     return bit_fields(Compute)[name].values[-1]
 
 
+def output_bytes(operation: Compute) -> int:
+    """Returns the size of each element that an instruction writes."""
+    return INT32_BYTES if operation.wide else 1 + operation.int16
+
+
 def even_parts(total: int, most: int) -> list[tuple[int, int]]:
     """Splits `total` items evenly into the fewest parts of at most `most`. Returns each (first, count)."""
     parts = ceil_div(total, most)
@@ -135,8 +140,16 @@ class Piece:
 
     @property
     def scale(self) -> int:
-        """The words that are written for each eight channels: 1 for int8 outputs, and 4 for int32."""
-        return INT32_BYTES if self.operation.wide else 1
+        """The words that are written for each eight channels: 1 for int8, 2 for int16 and 4 for int32."""
+        return output_bytes(self.operation)
+
+    @property
+    def residual_scale(self) -> int:
+        return 1 + self.operation.int16_residual
+
+    def in_residual(self, words: int) -> int:
+        """Converts a distance in the target to the same distance in the residual."""
+        return words // self.scale * self.residual_scale
 
     @property
     def channel_words(self) -> int:
@@ -331,7 +344,8 @@ def _reads(piece: Piece) -> Iterator[tuple[Buffer, Integers, Integers, Integers]
     targets = rows.target + columns.target + y * rows.target_step + x * columns.target_step
     if piece.residual:
         written = (columns.positions - 1) * columns.target_step // piece.scale + piece.channel_words
-        yield piece.residual, targets, targets // piece.scale, targets // piece.scale + written
+        first = targets // piece.scale * piece.residual_scale
+        yield piece.residual, targets, first, first + written * piece.residual_scale
     if piece.source:
         top, bottom = (np.clip(edge + y * rows.stride, 0, rows.extent) for edge in rows.reach())
         left, right = (

@@ -148,18 +148,24 @@ class Machine:
             total = (self.held + bias).astype(np.int32).astype(np.int64)
             limit = 1 << FIXED_BITS - 1
             fixed = np.clip(total * multiplier << FRACTION_BITS >> shift, -limit, limit - 1) + c.offset
-            first = c.residual + tile * c.tile_words + y * c.residual_y_step + x * c.residual_x_step
-            residual = self.chip[(first[..., None] + np.arange(words)) % len(self.chip)]
-            fixed += residual.reshape(fixed.shape).astype(np.int64) * c.residual_multiplier
+            size = 1 + c.int16_residual
+            assert c.tile_words * size <= self.config.tile_words and not (c.int16 and c.lookup)
+            first = c.residual + tile * c.tile_words * size + y * c.residual_y_step + x * c.residual_x_step
+            residual = self.chip[(first[..., None] + np.arange(words * size)) % len(self.chip)]
+            residual = residual.view(f"<i{size}").reshape(fixed.shape).astype(np.int64)
+            fixed += residual * c.residual_multiplier >> 8 * c.int16_residual
             if c.wide:
                 codes = np.ascontiguousarray(fixed, "<i4").view(np.int8)
+            elif c.int16:
+                codes = np.clip(fixed >> FRACTION_BITS - 8, c.low * 256, c.high * 256 + 255)
+                codes = np.ascontiguousarray(np.where(shift == BLANK_SHIFT, 0, codes), "<i2").view(np.int8)
             else:
                 codes = np.clip(fixed >> FRACTION_BITS, c.low, c.high)
                 if c.lookup:
                     table = multiplier % CHANNEL_TABLES if c.by_channel else 0
                     codes = self.lookups[c.lookup - 1, codes + 128, table]
                 codes = np.where(shift == BLANK_SHIFT, c.blank, codes).astype(np.int8)
-            scale = 4 if c.wide else 1
+            scale = 4 if c.wide else 1 + c.int16
             first = c.target + tile * c.tile_words * scale + y * c.target_y_step + x * c.target_x_step
             addresses = first[..., None] + np.arange(words * scale)
             self.unwritten.append((index, addresses, codes.reshape(*addresses.shape, 8)))

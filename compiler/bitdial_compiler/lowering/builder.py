@@ -14,10 +14,22 @@ from bitdial_spec.layers import ACCUMULATOR_BITS, FRACTION_BITS, Finish, Tensor,
 from bitdial_spec.model import QuantizedModel
 from bitdial_spec.packing import BLANK_SHIFT, pack_lookup, pack_tables
 
-from ..ir import INT32_BYTES, Axis, Buffer, Piece, Stage, ceil_div, even_parts, field_limit, round_up
+from ..ir import (
+    INT32_BYTES,
+    Axis,
+    Buffer,
+    Integers,
+    Piece,
+    Stage,
+    ceil_div,
+    even_parts,
+    field_limit,
+    round_up,
+)
 from ..perf.instruction_cycles import BURST_BYTES
 
 LARGEST_SUM = (1 << (ACCUMULATOR_BITS - 1)) - 1
+INT16_BYTES = 2
 
 
 class Value(NamedTuple):
@@ -30,17 +42,42 @@ class Value(NamedTuple):
     width: int
     channels: int
     zero_point: int
-    wide: bool = False
+    item_bytes: int = 1
+    """1 for int8, 2 for int16 and 4 for int32."""
 
     @classmethod
-    def new(cls, name: str, shape: tuple[int, int, int], zero_point: int, wide: bool = False) -> Value:
+    def new(cls, name: str, shape: tuple[int, int, int], zero_point: int, item_bytes: int = 1) -> Value:
         """Returns a tensor in a new buffer of the right size."""
-        value = cls(Buffer(name, 0), *shape, zero_point, wide)
+        value = cls(Buffer(name, 0), *shape, zero_point, item_bytes)
         return value._replace(buffer=Buffer(name, value.height * value.row_words))
+
+    def like(self, name: str, shape: tuple[int, int, int]) -> Value:
+        """Returns a tensor of the same type and zero point, in a new buffer."""
+        return Value.new(name, shape, self.zero_point, self.item_bytes)
+
+    @property
+    def wide(self) -> bool:
+        return self.item_bytes == INT32_BYTES
+
+    @property
+    def int16(self) -> bool:
+        return self.item_bytes == INT16_BYTES
+
+    @property
+    def as_bytes(self) -> Value:
+        """The same buffer as an int8 tensor, with a channel for each byte of an element."""
+        if self.item_bytes == 1:
+            return self
+        return self._replace(channels=self.pixel_words * WORD_BYTES, item_bytes=1)
+
+    def bytes_of(self, picks: Integers) -> Integers:
+        """Returns the channels of `as_bytes` that make up some channels. A pick of -1 stays -1."""
+        picks = picks[:, None]
+        return np.where(picks < 0, -1, picks * self.item_bytes + np.arange(self.item_bytes)).ravel()
 
     @property
     def pixel_words(self) -> int:
-        return ceil_div(self.channels, WORD_BYTES) * (INT32_BYTES if self.wide else 1)
+        return ceil_div(self.channels, WORD_BYTES) * self.item_bytes
 
     @property
     def row_words(self) -> int:
@@ -144,6 +181,11 @@ class Builder:
             **fields,
         )
 
+    def int16_residual(self, finish: Finish) -> bool:
+        """Returns whether a layer adds an int16 residual, so that its tiles must be half as wide."""
+        residual = finish.residual
+        return bool(residual and residual.multiplier and self.values[residual.source].int16)
+
     def requantized(
         self, pieces: Iterable[Piece], finish: Finish, target: Value, residual: Value | None = None
     ) -> list[Piece]:
@@ -153,7 +195,8 @@ class Builder:
         """
         # One constant holds the zero point, the half that makes the shift round, and the residual's zero
         # point.
-        offset = 0 if target.wide else (finish.zero_point << FRACTION_BITS) + (1 << (FRACTION_BITS - 1))
+        half = 1 << (FRACTION_BITS - 1 - 8 * target.int16)
+        offset = 0 if target.wide else (finish.zero_point << FRACTION_BITS) + half
         multiplier = finish.residual.multiplier if finish.residual else 0
         added = None
         if finish.residual and multiplier:
@@ -173,6 +216,8 @@ class Builder:
                     by_channel=lookup is not None and finish.by_channel,
                     blank=target.zero_point,
                     wide=target.wide,
+                    int16=target.int16,
+                    int16_residual=self.int16_residual(finish),
                 ),
                 residual=added,
                 lookup=lookup,
@@ -205,4 +250,4 @@ def _encodable(piece: Piece) -> list[Piece]:
 
 
 def _value(name: str, tensor: Tensor) -> Value:
-    return Value.new(name, tensor.shape, tensor.zero_point, tensor.wide)
+    return Value.new(name, tensor.shape, tensor.zero_point, INT32_BYTES if tensor.wide else 1)

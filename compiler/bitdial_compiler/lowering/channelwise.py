@@ -12,7 +12,7 @@ from bitdial_spec.hardware import SHORTEST_PASS
 from bitdial_spec.isa import Mode
 from bitdial_spec.layers import AveragePool, Factor, Finish, Gate, MaxPool, Window
 
-from ..ir import Axis, Piece, ceil_div, round_up
+from ..ir import Axis, Piece, ceil_div
 from .builder import LARGEST_SUM, Builder, TableEntries, Value, pad_to, window_along, window_axes
 from .shuffle import UNITY, select_channels
 
@@ -48,11 +48,12 @@ def channelwise(
     for repeats, axis in (fold, wider), (1, columns.part(folded * fold, columns.positions % fold)):
         if not axis.positions:
             continue
-        run = min(config.tile_words, words * repeats)
+        run = min(config.tile_words >> fields.get("int16_residual", 0), words * repeats)
         if weights is not None:
-            taps = pad_to(np.tile(pad_to(weights, 1, WORD_BYTES), repeats), 1, config.columns)
+            taps = pad_to(np.tile(pad_to(weights, 1, WORD_BYTES), repeats), 1, run * WORD_BYTES)
             size = len(taps) * config.tile_words
-            address = builder.constant(taps.reshape(len(taps), -1, config.columns).transpose(1, 0, 2))
+            taps = pad_to(taps.reshape(len(taps), -1, run * WORD_BYTES), 2, config.columns)
+            address = builder.constant(taps.transpose(1, 0, 2))
             fields |= {"weights": address, "plane_words": size, "weights_tile_step": size}
         operation = builder.operation(np.tile(entries, repeats), run, run=run, source_tile_step=run, **fields)
         pieces.append(Piece(operation=operation, rows=rows, columns=axis, source=source.buffer))
@@ -122,7 +123,8 @@ def lower_max_pool(builder: Builder, layer: MaxPool) -> None:
 
     def add(source: Value, target: Value, window: Window, factor: Factor, finish: Finish) -> None:
         axes = window_axes(source, target, window)
-        pieces = _pool(builder, source, axes, factor, -128 - source.zero_point, mode=Mode.MAX, fill=-128)
+        fields = {"mode": Mode.MAX, "fill": -128, "int16_residual": builder.int16_residual(finish)}
+        pieces = _pool(builder, source, axes, factor, -128 - source.zero_point, **fields)
         builder.add(layer.name, target, builder.requantized(pieces, finish, target))
 
     config, (height, width) = builder.config, window.kernel
@@ -144,12 +146,13 @@ def lower_average_pool(builder: Builder, layer: AveragePool) -> None:
     if taps * 255 > LARGEST_SUM:
         most = LARGEST_SUM // 255
         raise BitdialError(f"it averages {taps} elements, and the accumulators can sum {most}")
-    pieces = []
+    pieces, halved = [], builder.int16_residual(layer.finish)
+    fields = {"mode": Mode.SUM, "fill": source.zero_point, "int16_residual": halved}
     for (row_divisor, y), (column_divisor, x) in itertools.product(
         _by_divisor(rows, layer.row_divisors), _by_divisor(columns, layer.column_divisors)
     ):
         factor = layer.factors[row_divisor * column_divisor]
-        pieces += _pool(builder, source, (y, x), factor, 0, mode=Mode.SUM, fill=source.zero_point)
+        pieces += _pool(builder, source, (y, x), factor, 0, **fields)
     builder.add(layer.name, target, builder.requantized(pieces, layer.finish, target))
 
 
@@ -166,15 +169,14 @@ def lower_gate(builder: Builder, layer: Gate) -> None:
     """Adds a gate, as a 1x1 depthwise convolution whose weights are the gate's codes."""
     source, gate, target = (builder.values[name] for name in (layer.source, layer.gate, layer.target))
     config = builder.config
-    # Weights are read in whole tiles, so pad the gate to that length.
-    if gate.pixel_words % config.tile_words:
-        picks = np.full(round_up(gate.channels, config.columns), -1)
-        picks[: gate.channels] = np.arange(gate.channels)
-        gate = select_channels(builder, layer.name, gate, picks)
+    run = min(config.tile_words >> builder.int16_residual(layer.finish), source.pixel_words)
+    # Weights are read in whole tiles, so pad each tile of the gate to that length.
+    if run < config.tile_words or gate.pixel_words % run:
+        tiles = pad_to(np.arange(gate.channels), 0, run * WORD_BYTES, -1).reshape(-1, run * WORD_BYTES)
+        gate = select_channels(builder, layer.name, gate, pad_to(tiles, 1, config.columns, -1).ravel())
     # At 8 bits a code g has the level 2g + 1, so this weight zero point leaves 2 * (g - zero point).
     multipliers, shifts = np.broadcast_to(layer.factors, (2, source.channels))
     entries = TableEntries(0, multipliers, shifts, 2 * gate.zero_point + 1)
-    run = min(config.tile_words, source.pixel_words)
     operation = builder.operation(
         entries.pack(np.ones(source.channels, bool)),
         run,

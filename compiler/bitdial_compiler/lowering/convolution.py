@@ -11,7 +11,7 @@ from bitdial_spec.isa import Mode
 from bitdial_spec.layers import ACCUMULATOR_BITS, WIDTHS, Conv
 from bitdial_spec.packing import pack_planes
 
-from ..ir import INT32_BYTES, Integers, Piece, ceil_div, round_up
+from ..ir import Integers, Piece, ceil_div, round_up
 from . import stem
 from .builder import BLANK_ENTRY, LARGEST_SUM, Builder, TableEntries, Value, pad_to, window_axes
 from .channelwise import channelwise
@@ -113,6 +113,7 @@ def _depthwise(builder: Builder, conv: Conv, index: int, source: Value, target: 
     sums -= len(taps) * conv.tables.weight_zero.astype(np.int64)
     entries = _entries(conv, sums * source.zero_point).pack(np.ones(outputs, bool))
     fields = {"mode": Mode.DEPTHWISE, "layer": index, "fill": source.zero_point}
+    fields["int16_residual"] = builder.int16_residual(conv.finish)
     return channelwise(builder, source, (rows, columns), entries, taps, **fields)
 
 
@@ -134,19 +135,14 @@ def _unaligned_groups(builder: Builder, conv: Conv, index: int, source: Value, t
     spread = target
     if outputs % WORD_BYTES:
         shape = target.height, target.width, conv.groups * round_up(outputs, WORD_BYTES)
-        spread = Value.new(f"{conv.target}, aligned", shape, target.zero_point, target.wide)
+        spread = target.like(f"{conv.target}, aligned", shape)
     pieces = _on_array(builder, conv, index, array_operands(builder, conv, source, spread), spread)
     builder.add(
         conv.name, spread, builder.requantized(pieces, conv.finish, spread, residual), pinned=conv.pinned
     )
     if spread is not target:
-        # Close the gaps byte by byte, which treats an int32 as four channels.
-        item_bytes = INT32_BYTES if target.wide else 1
-        spread, target = (
-            value._replace(channels=value.pixel_words * WORD_BYTES, wide=False) for value in (spread, target)
-        )
-        picks = np.arange(spread.channels).reshape(conv.groups, -1)[:, : outputs * item_bytes].ravel()
-        select_channels(builder, conv.name, spread, pad_to(picks, 0, target.channels, -1), target)
+        picks = np.arange(spread.channels).reshape(conv.groups, -1)[:, :outputs].ravel()
+        select_channels(builder, conv.name, spread, picks, target)
 
 
 def _on_array(
@@ -195,14 +191,14 @@ def _on_array(
         )
         moved = columns._replace(
             origin=columns.origin + group.start * group_words,
-            target=(group.start * words + first) * (INT32_BYTES if target.wide else 1),
+            target=(group.start * words + first) * target.item_bytes,
         )
         return Piece(operation=operation, rows=rows, columns=moved, source=source.buffer)
 
-    half = config.tile_words // 2
-    if words <= config.tile_words and groups > 1:
+    half, halved = config.tile_words // 2, builder.int16_residual(conv.finish)
+    if words <= config.tile_words >> halved and groups > 1:
         return [piece(slice(0, groups), 0, words, words <= half)]
-    if _pair_everything(conv, passes, target, config):
+    if halved or _pair_everything(conv, passes, target, config):
         unpaired = 0
     else:
         unpaired = words - words % config.tile_words if words % config.tile_words <= half else words

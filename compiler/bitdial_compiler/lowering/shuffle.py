@@ -129,9 +129,11 @@ def select_channels(
     A pick of -1 gives the zero point.
     """
     shape = source.height, source.width, len(picks)
-    target = target or Value.new(f"{source.buffer.name}, rearranged", shape, source.zero_point)
-    pieces = select_bytes(builder, source, window_axes(source, target, Window()), picks)
-    builder.add(layer, target, builder.requantized(pieces, Finish(zero_point=target.zero_point), target))
+    target = target or source.like(f"{source.buffer.name}, rearranged", shape)
+    axes, picks = window_axes(source, target, Window()), source.bytes_of(pad_to(picks, 0, WORD_BYTES, -1))
+    pieces = select_bytes(builder, source.as_bytes, axes, picks)
+    finish = Finish(zero_point=target.zero_point)
+    builder.add(layer, target, builder.requantized(pieces, finish, target.as_bytes))
     return target
 
 

@@ -9,7 +9,7 @@ from bitdial_spec.isa import Compute, Mode, Opcode, Transfer
 from bitdial_spec.layers import ACCUMULATOR_BITS
 
 from ..image import Image
-from ..ir import INT32_BYTES, ceil_div
+from ..ir import ceil_div, output_bytes
 from .instruction_cycles import beats_per_pixel, work
 
 
@@ -72,7 +72,7 @@ def _compute_events(operation: Compute, width: int, config: Config) -> dict[str,
     issued = windows * (ceil_div(width, 1 + operation.paired) if conv else 1)
     tiles = [operation.tile_words] * (operation.tiles - 1) + [operation.last_words]
     outputs = 0 if operation.hold else pixels * sum(tiles) * WORD_BYTES
-    item_bytes, residual = INT32_BYTES if operation.wide else 1, bool(operation.residual_multiplier)
+    residual_bytes = bool(operation.residual_multiplier) + operation.int16_residual
     beats = sum(beats_per_pixel(operation, words, config) for words in tiles)
     effort = work(operation, taps, pixels, width, config)
     streamed = effort.weight_bytes + effort.table_bytes
@@ -83,7 +83,7 @@ def _compute_events(operation: Compute, width: int, config: Config) -> dict[str,
         "multiplies": windows * config.columns,
         "outputs": outputs,
         "buffer_bytes": 2 * (issued * config.columns * ACCUMULATOR_BITS // 8 + streamed),
-        "scratchpad_bytes": issued * config.rows + outputs * (item_bytes + residual),
+        "scratchpad_bytes": issued * config.rows + outputs * (output_bytes(operation) + residual_bytes),
         "weight_bytes": effort.weight_bytes,
         "read_bytes": streamed,
     }

@@ -10,7 +10,7 @@ from bitdial_spec.config import WORD_BYTES, Config
 from bitdial_spec.hardware import BEATS_IN_FLIGHT, BURST_BEATS, SHORTEST_PASS
 from bitdial_spec.isa import Compute, Mode
 
-from ..ir import INT32_BYTES, ceil_div
+from ..ir import ceil_div, output_bytes
 
 BURST_BYTES = BURST_BEATS * WORD_BYTES
 """The longest burst on a 32-bit or 64-bit bus. Bursts end at multiples of it, so buffers start at one."""
@@ -78,8 +78,8 @@ def beats_per_pixel(operation: Compute, words: int, config: Config) -> int:
     """
     if operation.hold:
         return 1
-    output_bytes = words * WORD_BYTES * (INT32_BYTES if operation.wide else 1)
-    return max(ceil_div(output_bytes, config.lanes), 2 if operation.residual_multiplier else 1)
+    written = words * WORD_BYTES * output_bytes(operation)
+    return max(ceil_div(written, config.lanes), 2 if operation.residual_multiplier else 1)
 
 
 def round_trip(config: Config) -> int:

@@ -112,7 +112,7 @@ def reusable_residual(plan: StripSchedule, stage: Stage, needs: Needs) -> Buffer
     """
     piece = stage.pieces[0]
     buffer = piece.residual
-    if buffer is None or buffer is piece.source or piece.scale > 1:
+    if buffer is None or buffer is piece.source or piece.scale != piece.residual_scale:
         return None
     written = plan.lines[stage][1:] * stage.line_words
     before = True

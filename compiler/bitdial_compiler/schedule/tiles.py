@@ -201,7 +201,7 @@ def _price(
     source = min(vertical.size, rows.extent) * min(horizontal.size, columns.extent)
     source *= piece.source is not None
     outputs = shape.rows * shape.columns * part.channel_words
-    residual, target = outputs * (piece.residual is not None), outputs * piece.scale
+    residual, target = outputs * piece.residual_scale * (piece.residual is not None), outputs * piece.scale
 
     counts = TileShape(*(ceil_div(total, size) for total, size in zip(whole, shape, strict=True)))
     steps = math.prod(counts)
@@ -305,17 +305,17 @@ class _Emitter:
                     chip = source + line * row_words + place + index * few.chip_step
                     self.program.transfer(Opcode.LOAD, memory, chip, run, across, down)
         if piece.residual:
-            self._move_outputs(Opcode.LOAD, piece.residual, step, residual, 1)
+            self._move_outputs(Opcode.LOAD, piece.residual, step, residual, piece.residual_scale)
 
     def _move_outputs(self, opcode: Opcode, buffer: Buffer, step: _TileStep, chip: int, scale: int) -> None:
         """Stores a step's result or loads its residual. `scale` is the bytes in an element of `buffer`."""
         sample, _, rows, columns = step.block
-        shrink, run = step.piece.scale // scale, step.piece.channel_words * scale
-        memory = (
-            self.program.addresses[buffer] + sample * buffer.words + (rows.target + columns.target) // shrink
-        )
-        across = Repeat(columns.positions, columns.target_step // shrink, run)
-        down = Repeat(rows.positions, rows.target_step // shrink, columns.positions * run)
+        distances = rows.target + columns.target, columns.target_step, rows.target_step
+        first, x_step, y_step = (words // step.piece.scale * scale for words in distances)
+        run = step.piece.channel_words * scale
+        memory = self.program.addresses[buffer] + sample * buffer.words + first
+        across = Repeat(columns.positions, x_step, run)
+        down = Repeat(rows.positions, y_step, columns.positions * run)
         self.program.transfer(opcode, memory, chip, run, across, down)
 
     def _compute(self, step: _TileStep) -> None:
