@@ -91,7 +91,7 @@ def check_head(head: Head, source: str, output: Tensor, taken: Mapping[str, Tens
         raise BitdialError("it reads a tensor other than its layer's output")
     scores = head.tensors[head.scores]
     if any(
-        getattr(scores, name) != getattr(output, name) for name in ("shape", "scale", "zero_point", "wide")
+        getattr(scores, name) != getattr(output, name) for name in ("shape", "scale", "zero_point", "dtype")
     ):
         raise BitdialError("its scores are not laid out and scaled like the model's output")
     if head.bits not in WIDTHS:

@@ -13,6 +13,9 @@ from ..errors import BitdialError
 from ..host.operations import OPERATIONS, result_shape
 from ..layers import (
     WIDTHS,
+    Gather,
+    Permute,
+    RowLayer,
     Shape,
     Tensor,
     sources,
@@ -35,7 +38,10 @@ def validate(model: QuantizedModel) -> None:
     for layer in model.layers:
         with within(f"layer {layer.name!r}"):
             if layer.finish:
-                layer.finish.check(model.tensors[layer.target].shape, model.tensors)
+                layer.finish.check(model.tensors[layer.target], model.tensors)
+            if not isinstance(layer, Gather | Permute | RowLayer):
+                for name in layer.operands:
+                    require(not model.tensors[name].int16, f"it reads {name!r}, which is int16")
             layer.check(model.tensors)
     for port in model.boundary.inputs:
         with within(f"input {port.name!r}"):
@@ -101,10 +107,13 @@ def _check_tensor(tensor: Tensor) -> None:
     require(len(tensor.shape) == 3 and min(tensor.shape) >= 1, f"the shape is {tensor.shape}")
     check_limit("it", math.prod(tensor.shape), "elements", MAX_TENSOR_ELEMENTS)
     require(0 < tensor.scale < math.inf, f"the scale is {tensor.scale}")
-    check_range("the zero point", tensor.zero_point, *((0, 0) if tensor.wide else (-128, 127)))
+    require(not (tensor.wide and tensor.int16), "it is both int16 and int32")
+    check_range(
+        "the zero point", tensor.zero_point, *((0, 0) if tensor.wide or tensor.int16 else (-128, 127))
+    )
     if tensor.constant is not None:
         require(not tensor.wide, "a constant cannot be int32")
-        check_array("the constant", tensor.constant, np.int8, tensor.shape)
+        check_array("the constant", tensor.constant, tensor.dtype, tensor.shape)
 
 
 def _check_dataflow(model: QuantizedModel) -> None:
