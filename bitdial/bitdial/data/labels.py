@@ -14,6 +14,7 @@ import numpy as np
 from bitdial_spec.errors import BitdialError
 from bitdial_spec.host.batches import LABEL_KEYS
 from bitdial_spec.host.operations import Array
+from bitdial_spec.limits import check_limit
 
 from .arrays import is_array_file, read_arrays
 from .samples import Samples, SampleSource
@@ -171,8 +172,9 @@ def _folded(name: str) -> str:
 
 def _lines(path: Path) -> list[str]:
     try:
-        if not path.is_file() or path.stat().st_size > MAX_TABLE_BYTES:
-            raise BitdialError(f"{path} is not a file of at most {MAX_TABLE_BYTES >> 20} MiB")
+        if not path.is_file():
+            raise BitdialError(f"{path} is not a text file" if path.exists() else f"there is no file {path}")
+        check_limit(str(path), path.stat().st_size, "bytes", MAX_TABLE_BYTES)
         return path.read_text(encoding="utf-8-sig").split("\n")
     except OSError as error:
         raise BitdialError(f"cannot read {path}: {error.strerror}") from error

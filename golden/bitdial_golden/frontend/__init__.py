@@ -7,8 +7,10 @@ layers as it can.
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import onnx as onnx_library
 from torch import nn
 
 from bitdial_spec.errors import BitdialError
@@ -29,10 +31,12 @@ def import_model(source: Source, example: Sequence[Any] | None = None) -> Graph:
         from .pytorch.reader import read_module
 
         return lower(read_module(source, example))
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, str | os.PathLike | onnx_library.ModelProto):
         from .onnx.reader import read_onnx
 
-        return lower(read_onnx(source, example))
+        return lower(
+            read_onnx(source if isinstance(source, onnx_library.ModelProto) else Path(source), example, ())
+        )
     raise BitdialError(
         f"a model is a torch.nn.Module or the path of an ONNX file, not a {type(source).__name__}"
     )

@@ -7,7 +7,7 @@ and branches of such arithmetic that meet again, as in `x * sigmoid(x)`, become 
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from bitdial_spec.limits import MAX_SOURCE_ELEMENTS
 from ..graph import Function, QParams, Term
 
 MAX_TERMS = 256
-UNKNOWN_OPERATOR = "no such operator is supported; replace it, or cut it from the model and run it yourself"
+UNKNOWN_OPERATOR = "no such operator is supported; replace it, or stop before it with --outputs"
 
 
 class Unsupported(Exception):
@@ -81,6 +81,8 @@ class Node:
     function: Function = field(default=Function(()))
     qparams: QParams | None = None
     """Set if the node's function does nothing but round to these quantization parameters."""
+    bounds: tuple[float, float] | None = None
+    """Set if the source model quantizes the value: the range that its codes span."""
     window: Window = field(default_factory=Window)
     divisors: tuple[Numbers, ...] = ()
     """An average pool's divisors for its rows and for its columns."""
@@ -98,6 +100,8 @@ class Node:
     name: str = ""
     kind: str = ""
     """What the source model calls the operation."""
+    call: str = ""
+    """Tells apart operators of the source model that have the same name."""
     serial: int = field(default_factory=itertools.count().__next__)
     """Counts up as nodes are made, so sorting by it gives an order that they can run in."""
 
@@ -169,6 +173,8 @@ class Network(NamedTuple):
 
     inputs: tuple[Terminal, ...]
     outputs: tuple[Terminal, ...]
+    tensors: Mapping[str, Node] = {}
+    """The source model's own tensors, by the names that cut the model at them."""
 
 
 def check_size(shape: Iterable[int]) -> Numbers:
@@ -199,13 +205,13 @@ def ancestors(values: Iterable[object]) -> list[Node]:
     return sorted(found, key=lambda node: node.serial)
 
 
-def label(values: Iterable[object], name: str, kind: str) -> None:
+def label(values: Iterable[object], name: str, kind: str, call: str = "") -> None:
     """Gives a name and a kind to the new nodes that one operator of the source model has become."""
     waiting = [value for value in values if isinstance(value, Node)]
     while waiting:
         node = waiting.pop()
         if not node.name:
-            node.name, node.kind = name, kind
+            node.name, node.kind, node.call = name, kind, call
             waiting.extend([*node.variables, node.host_form] if node.host_form else node.variables)
 
 
@@ -215,18 +221,6 @@ def refused(operands: Iterable[object], shape: Sequence[object] | None, reason: 
     sizes = tuple(size for size in shape or () if isinstance(size, int))
     known = shape is not None and len(sizes) == len(shape) and 0 < math.prod(sizes) <= MAX_SOURCE_ELEMENTS
     return Node(Primitive.REFUSED, variables, sizes if known else (1,), reason=reason, shapeless=not known)
-
-
-def refusal(reasons: Iterable[tuple[Node, str]]) -> BitdialError:
-    """Returns one error for all the nodes that cannot run. Those that fail for the same reason
-    share a line.
-    """
-    groups: dict[tuple[str, str], dict[str, None]] = {}
-    for node, reason in reasons:
-        groups.setdefault((node.kind, reason), {})[repr(node.name)] = None
-    count = len({name for names in groups.values() for name in names})
-    lines = [f"  {kind} {', '.join(names)}: {reason}" for (kind, reason), names in groups.items()]
-    return BitdialError("\n".join([f"cannot import {count} of the model's nodes:", *lines]))
 
 
 def constant(value: Any, what: str) -> Array:

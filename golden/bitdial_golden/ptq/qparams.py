@@ -235,7 +235,8 @@ def _infer_missing_ranges(graph: Graph, ranges: dict[Site, Range]) -> None:
     for layer in graph.layers:
         finish, site = layer.finish, sum_site(layer)
         if site not in ranges:
-            if not layer.tight_range and layer.target not in int32:
+            clamped = math.isfinite(finish.high - finish.low)  # As by the range of a source's int16 codes.
+            if not (layer.tight_range or clamped or layer.target in int32):
                 raise _needs_calibration(f"the output of layer {layer.name!r}")
             low, high = layer.sum_range([ranges[name] for name in layer.operands])
             extra = ranges[finish.residual] if finish.residual else (0, 0)

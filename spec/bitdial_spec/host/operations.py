@@ -1,33 +1,16 @@
 """The operations of the host's post-processing, in NumPy. Truth values are 0.0 and 1.0."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from . import special
+
 Array = NDArray[Any]
 Numbers = tuple[int, ...]
 """An operation's fixed integers: its axes, shape or indices."""
-
-_ERF_STEPS = 256
-_ERF_REACH = 6
-_ERF_TABLE = np.array(
-    [math.erf(step / _ERF_STEPS) for step in range(-_ERF_REACH * _ERF_STEPS, _ERF_REACH * _ERF_STEPS + 1)]
-)
-
-
-def _erf(x: Array) -> Array:
-    """Returns the error function, which NumPy lacks, by Taylor's series from the nearest entry of a table."""
-    x = np.clip(x, -_ERF_REACH, _ERF_REACH, dtype=np.float64)
-    steps = np.rint(np.nan_to_num(x) * _ERF_STEPS)
-    near = steps / _ERF_STEPS
-    gap, square = x - near, near * near
-    series = 1 + gap * (gap * ((2 * square - 1) / 3 + gap * near * (3 - 2 * square) / 6) - near)
-    slope = 2 / math.sqrt(math.pi) * np.exp(-square)
-    return np.asarray(_ERF_TABLE[steps.astype(np.intp) + _ERF_REACH * _ERF_STEPS] + slope * gap * series)
-
 
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -44,13 +27,29 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "abs": np.abs,
     "sign": np.sign,
     "exp": np.exp,
+    "expm1": np.expm1,
     "log": np.log,
+    "log1p": np.log1p,
     "sqrt": np.sqrt,
     "sin": np.sin,
     "cos": np.cos,
-    "atan": np.arctan,
+    "tan": np.tan,
+    "asin": np.asin,
+    "acos": np.acos,
+    "atan": np.atan,
+    "atan2": np.atan2,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "asinh": np.asinh,
+    "acosh": np.acosh,
+    "atanh": np.atanh,
     "tanh": np.tanh,
-    "erf": _erf,
+    "erf": special.erf,
+    "erfc": special.erfc,
+    "erfinv": special.erfinv,
+    "lgamma": special.lgamma,
+    "digamma": special.digamma,
+    "i0": np.i0,
     "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
     "softplus": lambda x: np.logaddexp(0, x),
     "round": np.rint,

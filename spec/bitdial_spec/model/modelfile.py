@@ -16,6 +16,7 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from .. import formats
 from ..errors import BitdialError
 from ..folders import write_atomically
 from ..limits import MAX_DESCRIPTION_BYTES, MAX_FILE_BYTES, check_limit
@@ -107,6 +108,10 @@ def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
         raise BitdialError("this is a memory image for the C driver; give the .bitdial model instead")
     # A safetensors file starts with the length of its header.
     if int.from_bytes(start, "little") > MAX_DESCRIPTION_BYTES:
+        found = formats.by_contents(path) or formats.by_suffix(path)
+        if found and found not in (formats.BITDIAL, formats.SAFETENSORS):
+            remedy = "; make one from it with `bitdial quantize`" * (found in formats.SOURCES)
+            raise BitdialError(f"this is {found.name}, not a .bitdial model{remedy}")
         raise BitdialError("this is not a .bitdial model, or its header is damaged")
     try:
         with safetensors.safe_open(path, "numpy") as file:

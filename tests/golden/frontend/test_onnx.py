@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ from onnx import helper, numpy_helper
 from onnxruntime import quantization
 from torch import nn
 
+import bitdial
 from bitdial_golden.frontend import import_model
 from bitdial_golden.graph.floating import predict
 from bitdial_spec.errors import BitdialError
@@ -45,6 +47,13 @@ def runtime(path, x):
     return tuple(session.run(None, {session.get_inputs()[0].name: x}))
 
 
+def pair(source, target, scale="s"):
+    return [
+        node("QuantizeLinear", [source, scale, "z"], [f"{target}_codes"]),
+        node("DequantizeLinear", [f"{target}_codes", scale, "z"], [target]),
+    ]
+
+
 def refusal(path, example=None):
     with pytest.raises(BitdialError) as caught:
         import_model(path, example)
@@ -58,6 +67,12 @@ def path(tmp_path):
 
 W = {"w": normal(3, 2, 3, 2)}
 SCALES = {"s": np.float32([1, 1, 2.5, 0.6])}
+CROP = {"r": np.float32([0.1, -0.2, 0.8, 1.3]), "n": [6, 7]}
+CROPPING = {
+    "coordinate_transformation_mode": "tf_crop_and_resize",
+    "axes": [2, 3],
+    "extrapolation_value": 3.0,
+}
 BY_ATTRIBUTE = [
     *(
         (13, "Conv", "xw", W, {"auto_pad": mode, "strides": [2, 1]})
@@ -87,6 +102,26 @@ BY_ATTRIBUTE = [
         {"nearest_mode": "ceil", "coordinate_transformation_mode": "align_corners"},
     ),
     (13, "Resize", ["x", "", "s"], SCALES, {"mode": "linear"}),
+    *((19, "Resize", ["x", "", "s"], SCALES, {"mode": "cubic", "exclude_outside": n}) for n in (0, 1)),
+    (19, "Resize", ["x", "", "s"], SCALES, {"mode": "cubic", "cubic_coeff_a": -0.5, "antialias": 1}),
+    *(
+        (19, "Resize", ["x", "", "s"], SCALES, {"mode": "linear", "antialias": 1, "exclude_outside": n})
+        for n in (0, 1)
+    ),
+    *(
+        (19, "Resize", ["x", "r", "", "n"], CROP, CROPPING | {"mode": mode})
+        for mode in ("nearest", "linear", "cubic")
+    ),
+    *(
+        (
+            19,
+            "Resize",
+            ["x", "", "", "n"],
+            {"n": [7, 3]},
+            {"axes": [2, 3], "keep_aspect_ratio_policy": policy},
+        )
+        for policy in ("not_larger", "not_smaller")
+    ),
     (11, "ReduceMean", "x", {}, {"axes": [-1, 2], "keepdims": 0}),
     (18, "ReduceMax", "xa", {"a": [2]}, {}),
     (13, "HardSigmoid", "x", {}, {"alpha": 0.7, "beta": 0.1}),
@@ -197,7 +232,7 @@ def test_a_name_that_is_not_text(path):
 
 
 def test_files_that_are_not_models(path):
-    assert "no file" in refusal(path)
+    assert "No such file" in refusal(path)
     whole = write(path, [node("Conv", ["x", "w"], ["y"])], [1, 2, 4, 5], **W).read_bytes()
     for content in (b"", b"PK\x03\x04 a zip archive", whole[: len(whole) // 2]):
         path.write_bytes(content)
@@ -296,17 +331,50 @@ def mixed_network():
     return Apply(forward, *convs, nn.Linear(48, 5)).eval()
 
 
+def quantize_mixed(path, x, **options):
+    source = export_onnx(mixed_network(), [x], path.with_name("float.onnx"))
+    feeds = iter([{"input0": x}])
+    options |= {
+        name: quantization.QuantType[kind] for name, kind in options.items() if name.endswith("_type")
+    }
+    quantization.quantize_static(source, path, SimpleNamespace(get_next=lambda: next(feeds, None)), **options)
+
+
+@pytest.mark.parametrize("dedicated", [False, True])
+@pytest.mark.parametrize(
+    ("activations", "weights"),
+    [("QInt8", "QInt8"), ("QInt16", "QInt8"), ("QUInt16", "QUInt8"), ("QInt16", "QInt16")],
+)
+def test_every_fully_quantized_form_needs_no_calibration(path, activations, weights, dedicated):
+    x, extra = normal(16, 3, 8, 8), {"DedicatedQDQPair": dedicated}
+    quantize_mixed(path, x, activation_type=activations, weight_type=weights, extra_options=extra)
+    model = bitdial.quantize(path, None)
+    assert relative_error(model.golden(x), runtime(path, x)) < (0.01 if activations == "QInt8" else 0.03)
+    assert len(model.layers) <= 12
+
+
+@pytest.mark.parametrize("made_by", ["Identity", "Conv"])
+def test_a_tensor_that_each_reader_quantizes_with_its_own_scale(path, made_by):
+    nodes = (
+        [*pair("x", "a"), node("Conv", ["a", "w"], ["t"])]
+        if made_by == "Conv"
+        else [node(made_by, ["x"], ["t"])]
+    )
+    nodes += [
+        *pair("t", "fine"),
+        *pair("t", "coarse", "wide"),
+        node("Concat", ["fine", "coarse"], ["y"], axis=1),
+    ]
+    write(path, nodes, [1, 2, 4, 5], s=np.float32(0.05), wide=np.float32(0.1), z=np.int8(3), **W)
+    x = normal(1, 2, 4, 5)
+    assert relative_error(bitdial.quantize(path, None).golden(x), runtime(path, x)) < 0.03
+
+
 @pytest.mark.parametrize("per_channel", [False, True])
 @pytest.mark.parametrize("kind", ["QInt8", "QUInt8"])
 def test_qdq_keeps_its_codes_and_needs_no_calibration(path, kind, per_channel):
     x = normal(16, 3, 8, 8)
-    source = export_onnx(mixed_network(), [x], path.with_name("float.onnx"))
-    feeds = iter([{"input0": x}])
-    reader = type(
-        "Reader", (quantization.CalibrationDataReader,), {"get_next": lambda self: next(feeds, None)}
-    )()
-    types = dict.fromkeys(["activation_type", "weight_type"], quantization.QuantType[kind])
-    quantization.quantize_static(source, path, reader, per_channel=per_channel, **types)
+    quantize_mixed(path, x, activation_type=kind, weight_type=kind, per_channel=per_channel)
 
     graph = import_model(path)
     assert relative_error(predict(graph, x), runtime(path, x)) < 0.01
@@ -322,12 +390,6 @@ def test_qdq_keeps_its_codes_and_needs_no_calibration(path, kind, per_channel):
 @pytest.mark.parametrize("op", ["Mul", "Add", "Sub", "Div", "Max"])
 @pytest.mark.parametrize("shape", [(), (1,)])
 def test_qdq_with_a_quantized_scalar_constant(path, op, shape):
-    def pair(source, target):
-        return [
-            node("QuantizeLinear", [source, "s", "z"], [f"{target}_codes"]),
-            node("DequantizeLinear", [f"{target}_codes", "s", "z"], [target]),
-        ]
-
     nodes = [
         *pair("x", "a"),
         *pair("k", "once"),

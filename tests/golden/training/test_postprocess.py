@@ -5,7 +5,9 @@ import torch
 from bitdial_golden.training import postprocess
 from bitdial_spec.host import operations
 
-ARITY = {"where": 3} | dict.fromkeys("add sub mul div pow maximum minimum gt ge eq concat matmul".split(), 2)
+ARITY = {"where": 3} | dict.fromkeys(
+    "add sub mul div pow atan2 maximum minimum gt ge eq concat matmul".split(), 2
+)
 NUMBERS = {"reshape": (9, 2), "transpose": (2, 0, 1), "take": (1, 2, 0, 0)}
 NUMBERS |= dict.fromkeys(["softmax", "log_softmax", "sum", "mean", "max"], (1, 2))
 
@@ -20,5 +22,6 @@ def test_every_operation_is_the_hosts(op):
         operands[0] = np.floor(operands[0])
     numbers = NUMBERS.get(op, (1,))
     found = torch.vmap(lambda *x: postprocess.compute(op, x, numbers))(*map(torch.from_numpy, operands))
-    expected = [operations.compute(op, sample, numbers) for sample in zip(*operands, strict=True)]
+    with np.errstate(invalid="ignore"):
+        expected = [operations.compute(op, sample, numbers) for sample in zip(*operands, strict=True)]
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)

@@ -93,7 +93,7 @@ class Draft:
                 return best[0], self._gather(f"{name}.gather", views[best[0]], best[1])
         raise Unsupported(
             "the reshapes and transposes before it exchange channels with positions, or rows with columns, "
-            "which the core cannot do at this size; keep one layout from layer to layer"
+            f"which takes over {MAX_PARTS:,} separate copies here; keep one layout from layer to layer"
         )
 
     def _gather(self, name: str, view: View, parts: list[Selection]) -> str:

@@ -25,7 +25,7 @@ A lookup table represents these well, which is not true of `exp`, for example.
 
 HOST_ONLY = (
     "only the host can do this, after the last convolution, linear layer or pool; "
-    "move it to the end of the model, or split the model here"
+    "move it to the end of the model, or stop before it with --outputs"
 )
 DECODING = "this is decoding, which needs the host's precision"
 

@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import torch
 
-from ...graph import FusingLayer, Graph, Layer, QParams, sources
+from bitdial_spec.layers import Window
+
+from ...graph import Finish, FusingLayer, Graph, Layer, QParams, sources
 from ...graph.layers import AveragePool
 
 
 def infer_qparams(graph: Graph) -> Graph:
-    """Returns the graph with quantization parameters added wherever a layer's sources imply them."""
+    """Returns the graph with parameters added wherever a layer's sources or readers imply them."""
     if not graph.qparams:
         return graph
     known = graph.qparams | {name: _covering(values) for name, values in graph.constants.items()}
@@ -27,7 +29,31 @@ def infer_qparams(graph: Graph) -> Graph:
         if qparams:
             known.setdefault(layer.target, qparams)
         layers.append(layer)
+    _add_from_readers(graph, known)
     return replace(graph, layers=tuple(layers), qparams=known)
+
+
+def _add_from_readers(graph: Graph, known: dict[str, QParams]) -> None:
+    """Adds parameters for each tensor that is only copied into quantized ones, and so needs just their range.
+
+    That is what becomes of a tensor that the source model quantizes separately for each of its readers.
+    """
+    wanted: dict[str, list[QParams | None]] = {port.tensor: [None] for port in graph.boundary.outputs}
+
+    def settle(tensor: str) -> None:
+        copies = list(filter(None, wanted.get(tensor, [])))
+        if tensor not in known and copies and len(copies) == len(wanted[tensor]):
+            values = torch.cat([_real_values(each) for each in copies])
+            known[tensor] = copies[0] if len(set(copies)) == 1 else _covering(values)
+
+    for layer in reversed(graph.layers):
+        settle(layer.target)
+        rescales = isinstance(layer, AveragePool) and layer.window == Window() and layer.growth == 1
+        only_copies = (layer.copies_values or rescales) and layer.finish == Finish()
+        for name in sources(layer):
+            wanted.setdefault(name, []).append(known.get(layer.target) if only_copies else None)
+    for port in graph.boundary.inputs:
+        settle(port.tensor)
 
 
 def _sum_qparams(layer: Layer, known: dict[str, QParams]) -> QParams | None:

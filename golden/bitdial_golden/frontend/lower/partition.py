@@ -10,7 +10,8 @@ from bitdial_spec.errors import BitdialError
 from bitdial_spec.limits import MAX_LAYERS, MAX_WEIGHTS, check_limit
 
 from ...graph import Graph
-from ..ir import Network, Node, Primitive, Unsupported, ancestors, refusal
+from ..ir import Network, Node, Primitive, Unsupported, ancestors
+from ..refusals import refusal_of_nodes
 from .emit import Emitter
 from .fuse import fuse
 from .handover import Handover, use_host_forms
@@ -38,8 +39,8 @@ def lower(network: Network) -> Graph:
         ports.append(port)
         if np.dtype(terminal.dtype).kind != "f":
             integer_inputs.append(terminal.value)
-    if reasons := [(node, reason) for node in nodes if (reason := _assign(node, emitter))]:
-        raise refusal(reasons)
+    if reasons := {node: reason for node in nodes if (reason := _assign(node, emitter))}:
+        raise refusal_of_nodes(network, reasons)
     whole = whole_numbers(nodes, integer_inputs)
     read, computed = Handover(results, whole, views, draft.layers).choose()
     outputs = {node: views[node] for node in read}

@@ -1,5 +1,6 @@
 """Opens an ONNX file: reads its side files, fixes its inputs' shapes, and converts an old opset."""
 
+import copy
 import graphlib
 import math
 import os
@@ -8,14 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, inliner, numpy_helper, shape_inference, version_converter
 
+from bitdial_spec import formats
 from bitdial_spec.errors import BitdialError
 from bitdial_spec.host.operations import Array, Numbers
 from bitdial_spec.limits import MAX_LAYERS, MAX_NODES, MAX_WEIGHTS, check_limit
+
+from ..cutting import check_names
+from ..file_batches import sample_shape
 
 OLDEST_OPSET = 7
 BASE_OPSET = 13
@@ -25,10 +29,13 @@ MAX_SHAPE_OPERAND = 256
 """Larger initializers are hidden from onnx's passes, which would otherwise copy every weight."""
 WEIGHTED = frozenset(["Conv", "ConvTranspose", "Gemm", "MatMul"])
 
+Origin = Path | str
+"""A model's file, or what messages call a model that is in memory."""
+
 
 @dataclass(frozen=True)
 class OnnxFile:
-    path: Path
+    path: Origin
     model: onnx.ModelProto
     """The model for a batch of one, with inferred types and shapes and without its large initializers."""
     initializers: dict[str, Array]
@@ -37,14 +44,19 @@ class OnnxFile:
     """The batch size that is built into the file, or the name of its symbolic batch size."""
 
 
-def open_onnx(source: str | os.PathLike[str], example: Sequence[Any] | None) -> OnnxFile:
-    """Reads and checks a file. `example` supplies any input sizes that the file leaves open."""
-    path = Path(source)
-    model = _parse(path)
-    graph = model.graph
+def open_onnx(
+    source: Path | onnx.ModelProto, example: Sequence[Any] | None, outputs: Sequence[str]
+) -> OnnxFile:
+    """Reads and checks a model, and cuts it at any `outputs`. `example` supplies its open sizes."""
+    path: Origin = source if isinstance(source, Path) else "the ModelProto"
+    model = _parse(source) if isinstance(source, Path) else source
     _check_limits(model, path)
+    model = copy.deepcopy(model) if model is source else model
+    graph = model.graph
     if not all(isinstance(name, str) for name in _names(model)):  # Protobuf returns those as bytes.
         raise BitdialError(f"{path} is damaged, or has a name that is not UTF-8")
+    if outputs:
+        _cut(graph, outputs)
     for tensor in _inner_tensors(_all_nodes(model)):  # Otherwise onnx would open their side files itself.
         read_tensor(tensor, path)
     if graph.sparse_initializer:
@@ -71,7 +83,8 @@ def open_onnx(source: str | os.PathLike[str], example: Sequence[Any] | None) -> 
         for name, array in initializers.items()
     ]
     for value in graph.output:
-        value.type.tensor_type.ClearField("shape")
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
     without_weights = helper.make_graph(
         _in_order(graph.node, path), graph.name, inputs + stored, graph.output, small
     )
@@ -84,10 +97,7 @@ def open_onnx(source: str | os.PathLike[str], example: Sequence[Any] | None) -> 
 
 def _parse(path: Path) -> onnx.ModelProto:
     try:
-        if not path.is_file():
-            raise BitdialError(f"there is no file {path}")
-        if path.stat().st_size > MAX_ONNX_BYTES:
-            raise BitdialError(f"{path} is larger than an ONNX file can be")
+        check_limit(str(path), path.stat().st_size, "bytes", MAX_ONNX_BYTES)
         model = onnx.load(path, format="protobuf", load_external_data=False)
         if not model.graph.node:
             raise DecodeError("it has no nodes")
@@ -95,13 +105,40 @@ def _parse(path: Path) -> onnx.ModelProto:
     except OSError as error:
         raise BitdialError(f"cannot read {path}: {error.strerror}") from error
     except DecodeError as error:
-        raise BitdialError(
-            f"{path} is not an ONNX model, or is cut short ({error}); convert other formats to ONNX, "
-            "or load a PyTorch checkpoint into its module"
-        ) from error
+        if (likely := formats.by_suffix(path)) and likely.remedy:
+            raise BitdialError(f"{path} seems to be {likely.name}; {likely.remedy}") from error
+        others = "" if likely else " (nor a TFLite or .pt2 file)"
+        raise BitdialError(f"{path} is not an ONNX model{others}, or is cut short ({error})") from error
 
 
-def _check_limits(model: onnx.ModelProto, path: Path) -> None:
+def _cut(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
+    """Makes the named tensors, or the named nodes' results, the outputs, and drops the rest."""
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    named = {node.name: list(filter(None, node.output)) for node in graph.node} | {
+        name: [name] for name in makers
+    }
+    check_names(outputs, named, "tensor or node")
+    results = list(dict.fromkeys(tensor for name in outputs for tensor in named[name]))
+    needed, kept, waiting = set(results), set(), list(results)
+    while waiting:
+        if (index := makers.get(waiting.pop())) is not None and index not in kept:
+            kept.add(index)
+            read = [name for node in _nested([graph.node[index]]) for name in node.input]
+            branches = [each.g for each in graph.node[index].attribute if each.HasField("g")]
+            read += [value.name for branch in branches for value in branch.output]
+            needed.update(read)
+            waiting.extend(read)
+    for index in sorted(set(range(len(graph.node))) - kept, reverse=True):
+        del graph.node[index]
+    for values in graph.input, graph.initializer:
+        for index in reversed(range(len(values))):
+            if values[index].name not in needed:
+                del values[index]
+    graph.ClearField("output")
+    graph.output.extend(map(helper.make_empty_tensor_value_info, results))
+
+
+def _check_limits(model: onnx.ModelProto, path: Origin) -> None:
     """Checks the model's size. This must come before reading side files or running any of onnx's passes."""
     check_limit(str(path), len(model.graph.node), "nodes", MAX_NODES)
     calls: dict[tuple[str, str], int] = {}
@@ -154,14 +191,14 @@ def _inner_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto
                 yield from attribute.g.initializer
 
 
-def _sorted[Key](needs: Mapping[Key, Iterable[Key]], path: Path) -> list[Key]:
+def _sorted[Key](needs: Mapping[Key, Iterable[Key]], path: Origin) -> list[Key]:
     try:
         return list(graphlib.TopologicalSorter(needs).static_order())
     except graphlib.CycleError as error:
         raise BitdialError(f"{path} is not a valid ONNX model: its nodes form a loop") from error
 
 
-def _in_order(nodes: Sequence[onnx.NodeProto], path: Path) -> Sequence[onnx.NodeProto]:
+def _in_order(nodes: Sequence[onnx.NodeProto], path: Origin) -> Sequence[onnx.NodeProto]:
     """Returns the nodes sorted so that each follows its inputs.
 
     ONNX requires that order, but runtimes do not enforce it, so some tools write files without it.
@@ -175,7 +212,7 @@ def _in_order(nodes: Sequence[onnx.NodeProto], path: Path) -> Sequence[onnx.Node
     return [nodes[index] for index in _sorted(needs, path)]
 
 
-def _upgraded(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
+def _upgraded(model: onnx.ModelProto, path: Origin) -> onnx.ModelProto:
     """Returns the model with its functions inlined, at BASE_OPSET or later, and with inferred shapes."""
     opset = opset_of(model)
     names = {node.output[0]: node.name for node in model.graph.node if node.output}
@@ -214,7 +251,7 @@ def opset_of(model: onnx.ModelProto) -> int:
     return next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
 
 
-def read_tensor(tensor: onnx.TensorProto, path: Path) -> Array:
+def read_tensor(tensor: onnx.TensorProto, path: Origin) -> Array:
     """Returns a tensor of the model at `path`, reading it from its side file if it has one."""
     try:
         if external_data_helper.uses_external_data(tensor):
@@ -236,8 +273,12 @@ def read_tensor(tensor: onnx.TensorProto, path: Path) -> Array:
         raise BitdialError(f"cannot read tensor {tensor.name!r} of {path}: {error}") from error
 
 
-def _side_file(path: Path, location: str) -> Path:
+def _side_file(path: Origin, location: str) -> Path:
     """Returns the path of a side file, which must lie in the model's folder."""
+    if not isinstance(path, Path):
+        raise BitdialError(
+            f"{path} keeps weights in {location!r}; load it with its external data, or give its path"
+        )
     side = Path(os.path.realpath(path.parent / location))
     # A download cache links a model and its side files into one store, which then counts as their folder.
     linked = path.is_symlink() and ".." not in Path(location).parts and side.parent == path.resolve().parent
@@ -265,19 +306,6 @@ def _element_type(value: onnx.ValueInfoProto) -> int:
 def _input_shape(value: onnx.ValueInfoProto, batch: Any) -> Numbers:
     """Returns an input's shape for a batch of one. Sizes that the file leaves open come from `batch`."""
     declared = dimensions(value)
-    shown = f"({', '.join(str(size or '?') for size in declared)})"
     if value.type.tensor_type.HasField("shape") and not declared:
         raise BitdialError(f"input {value.name!r} is a scalar, but every input needs a batch axis first")
-    if declared and all(isinstance(size, int) for size in declared[1:]):
-        return (1, *map(int, declared[1:]))
-    if batch is None:
-        raise BitdialError(
-            f"input {value.name!r} has the open shape {shown}; give calibration data to fix it"
-        )
-    given = tuple(np.shape(batch))
-    fits = all(
-        isinstance(size, str) or size == found for size, found in zip(declared[1:], given[1:], strict=False)
-    )
-    if not fits or (declared and len(declared) != len(given)):
-        raise BitdialError(f"input {value.name!r} must have shape {shown}, not {given}")
-    return (1, *given[1:])
+    return sample_shape(value.name, declared, batch)

@@ -14,12 +14,12 @@ import numpy as np
 
 from bitdial_spec.host.operations import Array
 
+from ..file_batches import for_one_sample
 from ..ir import (
     Node,
     Unsupported,
     along,
     axis_of,
-    check_size,
     concat,
     constant,
     elementwise,
@@ -28,9 +28,10 @@ from ..ir import (
     transpose,
 )
 from ..lower.views import ramp
-from ..ops import activations, movement, spatial
+from ..ops import activations, functions, movement, quantized, spatial
 from ..ops.activations import apply
 from ..ops.transposed import conv_transpose
+from .resize import resize
 
 
 @dataclass
@@ -79,15 +80,12 @@ class OnnxCall:
         return axes
 
     def weight_qparams(self, index: int, axis: int) -> spatial.WeightQParams:
-        """Returns an operand's scale and zero point for each index of `axis`.
+        """Returns an operand's scale and zero point for each index of `axis`, if it has such."""
+        return quantized.channel_qparams(self.operand_qparams[index], axis)
 
-        Returns None if the operand is not quantized, or if they also vary along another axis.
-        """
-        if (qparams := self.operand_qparams[index]) is None:
-            return None
-        scale, zero_point = (np.moveaxis(each, axis, 0).reshape(each.shape[axis], -1) for each in qparams)
-        uniform = all((each == each[:, :1]).all() for each in (scale, zero_point))
-        return (scale[:, 0], zero_point[:, 0]) if uniform else None
+    def for_one_sample(self, sizes: list[int]) -> list[int]:
+        """Returns sizes for the first operand, without the batch size that may be built into them."""
+        return for_one_sample(sizes, self[0].shape, self.batch)
 
     def unread(self) -> list[str]:
         """Returns the names of the attributes that the converter has not read."""
@@ -132,8 +130,7 @@ def _conv_transpose(call: OnnxCall) -> Node:
         before = ((total + (mode != "SAME_UPPER")) // 2).clip(0)
         margins = np.stack([before, total - before], 1)
     margins[:, 1] -= extra
-    qparams = call.weight_qparams(1, 1)
-    qparams = qparams and (np.tile(qparams[0], groups), np.tile(qparams[1], groups))
+    qparams = quantized.transposed_qparams(call.operand_qparams[1], groups)
     return conv_transpose(
         x, weights, call[2], spatial.Sliding(stride, dilation, margins.tolist()), groups, qparams
     )
@@ -153,17 +150,10 @@ def _pool(call: OnnxCall, average: bool) -> Node:
     return spatial.max_pool(*window)
 
 
-def _product(call: OnnxCall, a: Any, b: Any, transposed: tuple[bool, bool] = (False, False)) -> Node:
-    a, b = (transpose(each, (1, 0)) if turn else each for each, turn in zip((a, b), transposed, strict=True))
-    if isinstance(b, Node):
-        return spatial.matmul(
-            a, b, call.weight_qparams(0, -1 if transposed[0] else -2) if a.ndim > 1 else None
-        )
-    return spatial.matmul(a, b, call.weight_qparams(1, -2 if transposed[1] else -1) if b.ndim > 1 else None)
-
-
 def _gemm(call: OnnxCall) -> Node:
-    y = _product(call, call[0], call[1], (call.attribute("transA"), call.attribute("transB")))
+    y = quantized.matmul(
+        call[0], call[1], call.operand_qparams, (call.attribute("transA"), call.attribute("transB"))
+    )
     alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 1.0)
     y = y if alpha == 1 else y * alpha
     return y if call[2] is None else y + (call[2] if beta == 1 else call[2] * beta)
@@ -201,17 +191,9 @@ def _cast(call: OnnxCall) -> Any:
     return apply("trunc", call[0]) if call.dtype.kind in "iu" and isinstance(call[0], Node) else call[0]
 
 
-def _for_one_sample(call: OnnxCall, sizes: list[int], x: Node) -> list[int]:
-    """Returns a shape that has the file's batch size built in, changed to suit a batch of one."""
-    if isinstance(call.batch, int) and sizes and sizes[0] > 0 and sizes[0] % call.batch == 0:
-        if sizes[0] == call.batch * x.shape[0] or math.prod(sizes) == call.batch * x.size:
-            return [sizes[0] // call.batch, *sizes[1:]]
-    return sizes
-
-
 def _reshape(call: OnnxCall) -> Any:
     x, literal = call[0], call.attribute("allowzero")
-    sizes = _for_one_sample(call, call.numbers(1, "shape"), x)
+    sizes = call.for_one_sample(call.numbers(1, "shape"))
     return reshape(x, (size if size or literal else x.shape[axis] for axis, size in enumerate(sizes)))
 
 
@@ -263,52 +245,6 @@ def _scatter(call: OnnxCall) -> Any:
     return reshape(movement.overwrite(reshape(x, [-1]), 0, places, reshape(call[2], [-1])), x.shape)
 
 
-def _resize(call: OnnxCall) -> Node:
-    x, mode = call[0], call.choice("mode", "nearest", "linear")
-    axes = [axis_of(x, axis) for axis in call.attribute("axes", range(x.ndim))]
-    origin = call.choice("coordinate_transformation_mode", *SOURCE_POSITIONS)
-    rounding = NEAREST[call.choice("nearest_mode", *NEAREST)]
-    for name in ("cubic_coeff_a", "exclude_outside", "extrapolation_value"):  # Only refused modes use these.
-        call.attribute(name)
-    call.choice("antialias", 0)
-    call.choice("keep_aspect_ratio_policy", "stretch")
-    if sizes := call.numbers(3, "sizes"):
-        sizes = _for_one_sample(call, sizes, x) if axes[0] == 0 else sizes
-        scales = [np.float32(size / x.shape[axis]) for axis, size in zip(axes, sizes, strict=True)]
-    else:
-        scales = list(map(np.float32, call.numbers(2, "scales")))
-        sizes = [int(x.shape[axis] * scale) for axis, scale in zip(axes, scales, strict=True)]
-    matrices = {}
-    for axis, outputs, scale in zip(axes, check_size(sizes), scales, strict=True):
-        size = x.shape[axis]
-        if (outputs, scale) == (size, 1):
-            continue
-        positions = SOURCE_POSITIONS[origin](np.arange(outputs, dtype=np.float32), scale, size, outputs)
-        if mode == "nearest":
-            x = take(x, rounding(positions, scale).clip(0, size - 1), axis)
-        else:
-            matrices[axis] = spatial.linear_interpolation(positions, size)
-    return spatial.interpolate(x, matrices)
-
-
-SOURCE_POSITIONS: dict[str, Callable[..., Array]] = {
-    "half_pixel": lambda i, scale, size, n: (i + 0.5) / scale - 0.5,
-    "half_pixel_symmetric": lambda i, scale, size, n: (i + 0.5) / scale - 0.5 + (size - n / scale) / 2,
-    "pytorch_half_pixel": lambda i, scale, size, n: (i + 0.5) / scale - 0.5 if n > 1 else i,
-    "tf_half_pixel_for_nn": lambda i, scale, size, n: (i + 0.5) / scale,
-    "align_corners": lambda i, scale, size, n: i * (size - 1) / max(n - 1, 1),
-    "asymmetric": lambda i, scale, size, n: i / scale,
-}
-"""By coordinate mode, the source position of output i when `size` elements are resized to n."""
-NEAREST: dict[str, Callable[..., Array]] = {
-    "round_prefer_floor": lambda position, scale: np.ceil(position - 0.5),
-    "round_prefer_ceil": lambda position, scale: np.floor(position + 0.5),
-    "floor": lambda position, scale: np.floor(position),
-    "ceil": lambda position, scale: np.ceil(position),
-    "simple": lambda position, scale: np.floor(position) if scale >= 1 else np.ceil(position),
-}
-
-
 def _reduce(reduction: Callable[[Node, list[int], bool], Node]) -> Converter:
     def convert(call: OnnxCall) -> Node:
         axes, keep = call.numbers(1, "axes"), call.attribute("keepdims", 1)
@@ -347,13 +283,6 @@ def _divide(call: OnnxCall) -> Node:
     return apply("trunc", quotient) if call.dtype.kind in "iu" else quotient
 
 
-def _modulo(call: OnnxCall) -> Node:
-    return (
-        call[0]
-        - apply("trunc" if call.attribute("fmod") else "floor", apply("div", call[0], call[1])) * call[1]
-    )
-
-
 def _shape(call: OnnxCall) -> Array:
     return np.array(call[0].shape[call.attribute("start") : call.attribute("end")], np.int64)
 
@@ -374,14 +303,15 @@ def _activation(function: Callable[..., Node], **defaults: Any) -> Converter:
 
 
 _SAME_NAME = (
-    "Add Sub Mul Pow Where Abs Sign Exp Log Sqrt Sin Cos Atan Tanh Erf Sigmoid Softplus Round Floor Ceil"
+    "Add Sub Mul Pow Where Abs Sign Exp Log Sqrt Erf Sigmoid Softplus Round Floor Ceil "
+    "Log1p Expm1 Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh"
 )
 
 OPERATORS: dict[str, Converter] = {
     **{name: _direct(name.lower()) for name in _SAME_NAME.split()},
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
-    "MatMul": lambda c: _product(c, c[0], c[1]),
+    "MatMul": lambda c: quantized.matmul(c[0], c[1], c.operand_qparams),
     "Gemm": _gemm,
     "BatchNormalization": _batch_norm,
     "LayerNormalization": _layer_norm,
@@ -389,7 +319,7 @@ OPERATORS: dict[str, Converter] = {
     "AveragePool": lambda c: _pool(c, True),
     "GlobalAveragePool": lambda c: spatial.adaptive_pool(c[0], (1,) * (c[0].ndim - 2), True),
     "GlobalMaxPool": lambda c: spatial.adaptive_pool(c[0], (1,) * (c[0].ndim - 2), False),
-    "Resize": _resize,
+    "Resize": resize,
     # Activations.
     "Relu": _activation(activations.relu),
     "Clip": lambda c: activations.clamp(c[0], c[1], c[2]),
@@ -401,6 +331,8 @@ OPERATORS: dict[str, Converter] = {
     "Swish": _activation(activations.silu, alpha=1.0),
     "QuickGelu": _activation(activations.silu, alpha=1.702),
     "Gelu": lambda c: activations.gelu(c[0], c.choice("approximate", "none", "tanh")),
+    "FastGelu": lambda c: activations.gelu(c[0] if c[1] is None else c[0] + c[1], "tanh"),
+    "BiasGelu": lambda c: activations.gelu(c[0] + c[1]),
     "Mish": _activation(activations.mish),
     "HardSigmoid": _activation(activations.hard_sigmoid, alpha=0.2, beta=0.5),
     "HardSwish": _activation(activations.hard_swish),
@@ -409,7 +341,7 @@ OPERATORS: dict[str, Converter] = {
     "Shrink": _activation(activations.shrink, lambd=0.5, bias=0.0),
     # Arithmetic.
     "Div": _divide,
-    "Mod": _modulo,
+    "Mod": lambda c: functions.modulo(c[0], c[1], "trunc" if c.attribute("fmod") else "floor"),
     "Neg": lambda c: -c[0],
     "Reciprocal": lambda c: 1.0 / c[0],
     "Sum": _chain("add"),
@@ -424,6 +356,10 @@ OPERATORS: dict[str, Converter] = {
     "Not": lambda c: 1.0 - c[0],
     "And": _direct("mul"),
     "Or": _direct("maximum"),
+    "Xor": lambda c: 1.0 - apply("eq", c[0], c[1]),
+    "BitwiseNot": lambda c: float(np.invert(c.dtype.type(0))) - c[0],
+    "IsNaN": lambda c: functions.is_nan(c[0]),
+    "IsInf": _activation(functions.is_infinite, detect_negative=1, detect_positive=1),
     # Along axes.
     "ReduceMean": _reduce(functools.partial(along, "mean")),
     "ReduceSum": _reduce(functools.partial(along, "sum")),
@@ -458,7 +394,7 @@ OPERATORS: dict[str, Converter] = {
     "Gather": lambda c: take(c[0], c[1], c.attribute("axis", 0)),
     "ScatterND": _scatter,
     "Pad": _pad,
-    "Expand": lambda c: movement.expand(c[0], _for_one_sample(c, c.numbers(1, "shape"), c[0])),
+    "Expand": lambda c: movement.expand(c[0], c.for_one_sample(c.numbers(1, "shape"))),
     "Tile": lambda c: movement.tile(c[0], c.numbers(1, "repeats")),
     "DepthToSpace": lambda c: movement.depth_to_space(
         c[0], c.attribute("blocksize"), c.choice("mode", "DCR", "CRD") == "CRD"

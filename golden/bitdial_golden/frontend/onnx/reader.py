@@ -3,9 +3,8 @@
 Whatever is constant, including arithmetic on shapes, is computed by onnx's own evaluator.
 """
 
-import math
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,126 +13,40 @@ from onnx import helper
 
 from bitdial_spec.errors import BitdialError
 from bitdial_spec.host.operations import Array, Numbers
-from bitdial_spec.limits import MAX_SOURCE_ELEMENTS
 
-from ..batch_axis import (
-    OutputLayout,
-    find_layout,
-    mixing_error,
-    output_layouts,
-    single_samples,
-    trial_batch,
-    trial_sizes,
-)
-from ..interpret import interpret
+from ..file_batches import batch_sizes, read_batched, with_layouts
 from ..ir import (
     UNKNOWN_OPERATOR,
     Network,
     Node,
-    Primitive,
     Terminal,
     Unsupported,
-    ancestors,
     check_size,
     input_node,
     label,
     refused,
 )
+from ..ops.quantized import Coded, plain, real
 from . import qdq
 from .file import OnnxFile, dimensions, open_onnx, opset_of, read_tensor
 from .operators import OPERATORS, OnnxCall
-from .qdq import Coded
 
 MOVES_CODES = frozenset(
     "Identity Reshape Transpose Flatten Squeeze Unsqueeze Slice Split Gather Concat Tile Expand "
     "DepthToSpace SpaceToDepth MaxPool GlobalMaxPool".split()
 )
 """The operators that give the same result whether they are applied before or after dequantizing."""
-CONTRIBUTED = frozenset(["QuantizeLinear", "DequantizeLinear", "Gelu", "QuickGelu"])
+CONTRIBUTED = frozenset(["QuantizeLinear", "DequantizeLinear", "Gelu", "QuickGelu", "FastGelu", "BiasGelu"])
 """The supported operators of the com.microsoft domain."""
 
 
-def read_onnx(source: str | os.PathLike[str], example: Sequence[Any] | None) -> Network:
-    file = open_onnx(source, example)
-    batched = _read_batched(file)
-    single = _Reader(file, 1, batched)
-    inputs = [
-        Terminal(node.name, node, _user_type(single.dtype(node.name)), node.shape) for node in single.inputs
-    ]
-    checked = _checked_layouts(single, batched) if batched and single.complete else None
-    layouts = checked or [
-        OutputLayout(result.shape or (1,), _batch_axis(result) if isinstance(result, Node) else 0)
-        for result in single.results
-    ]
-    outputs = (
-        Terminal(value.name, result, _user_type(single.dtype(value.name)), *layout)
-        for value, result, layout in zip(file.model.graph.output, single.results, layouts, strict=True)
-    )
-    return Network(tuple(inputs), tuple(outputs))
-
-
-def _read_batched(file: OnnxFile) -> _Reader | None:
-    """Reads the file as it is written, for a batch of several. Returns None if it takes no such batch."""
-    shapes = [tuple(map(int, dimensions(value))) for value in file.inputs]
-    for count in [file.batch] if isinstance(file.batch, int) else trial_sizes(shapes):
-        fits = all(count * math.prod(shape) <= MAX_SOURCE_ELEMENTS for shape in shapes)
-        if count > 1 and fits and (reader := _Reader(file, count)).complete:
-            return reader
-    return None
-
-
-def _checked_layouts(single: _Reader, batched: _Reader) -> list[OutputLayout] | None:
-    """Returns each output's layout, found by running a real batch. A model that mixes samples is refused.
-
-    Returns None if the model cannot run on the trial batch.
-    """
-    batch = [
-        # Integer inputs are typically pixels or codes, so they get values up to 100.
-        trial_batch(np.full(node.shape, 100 if dtype.kind in "iu" else 1, dtype), batched.count)
-        for node in single.inputs
-        for dtype in [np.dtype(_user_type(single.dtype(node.name)))]
-    ]
-    constants = [not isinstance(result, Node) for result in batched.results]
-    try:
-        layouts = output_layouts(batched.run, single.run, batch, constants)
-    except ValueError, IndexError, RuntimeError:
-        return None
-    for value, layout in zip(single.file.model.graph.output, layouts, strict=True):
-        if not layout:
-            raise mixing_error(_first_mixing_node(single, batched, batch) or f"output {value.name!r}")
-    return list(filter(None, layouts))
-
-
-def _first_mixing_node(single: _Reader, batched: _Reader, batch: Sequence[Array]) -> str | None:
-    """Returns the kind and name of the first node whose result for a batch is not its samples' results."""
-    used = set(ancestors(batched.results))
-    nodes = {
-        name: node
-        for name, value in batched.values.items()
-        if isinstance(node := qdq.real(value), Node) and node in used and name in single.values
-    }
-    samples = single_samples(batch)
-    traces = [single.trace(nodes, sample) for sample in samples.values()]
-    for node, together, *alone in zip(nodes.values(), batched.trace(nodes, batch), *traces, strict=True):
-        if not find_layout(together, dict(zip(samples, alone, strict=True))):
-            return f"{node.kind} {node.name!r}"
-    return None
-
-
-def _batch_axis(result: Node) -> int:
-    """Returns the axis of a result that transposes and reshapes have moved the inputs' first axis to."""
-    axes: dict[Node, int] = {}
-    for node in ancestors([result]):
-        source = next(iter(node.variables), None)
-        axis = axes[source] if source else 0
-        if node.op == "transpose":
-            axis = node.numbers.index(axis)
-        elif node.op == "reshape" and source:
-            outer = math.prod(source.shape[:axis])
-            places = (at for at in range(node.ndim) if math.prod(node.shape[:at]) == outer)
-            axis = next(places, 0)
-        axes[node] = axis if axis < node.ndim else 0
-    return axes[result]
+def read_onnx(
+    source: Path | onnx.ModelProto, example: Sequence[Any] | None, outputs: Sequence[str]
+) -> Network:
+    file = open_onnx(source, example, outputs)
+    counts = batch_sizes(file.batch, [tuple(map(int, dimensions(value))) for value in file.inputs])
+    batched = read_batched(lambda count: _Reader(file, count).network(), counts)
+    return with_layouts(_Reader(file, 1, batched).network(), batched)
 
 
 def _user_type(dtype: np.dtype[Any]) -> str:
@@ -147,7 +60,7 @@ class _Reader:
     `batched` is the same file read for a larger batch, which shows the axes that are 1 only by coincidence.
     """
 
-    def __init__(self, file: OnnxFile, count: int, batched: _Reader | None = None) -> None:
+    def __init__(self, file: OnnxFile, count: int, batched: Network | None = None) -> None:
         self.file, self.count, self.batched = file, count, batched
         graph = file.model.graph
         self.values: dict[str, Any] = {"": None, **file.initializers}
@@ -159,24 +72,20 @@ class _Reader:
         ]
         self.values |= {node.name: node for node in self.inputs}
         self.read(graph.node)
-        self.results = [self._result(value.name) for value in graph.output]
 
-    @property
-    def complete(self) -> bool:
-        """Whether every node that the outputs need has been converted."""
-        return all(node.op != Primitive.REFUSED for node in ancestors(self.results))
-
-    def run(self, batch: Sequence[Array]) -> list[Array]:
-        """Returns the outputs, given an array for each input."""
-        return list(interpret(self.results, dict(zip(self.inputs, batch, strict=True))))
-
-    def trace(self, names: Iterable[str], batch: Sequence[Array]) -> Iterator[Array]:
-        """Yields the named values, given an array for each input."""
-        values = [qdq.real(self.values[name]) for name in names]
-        return interpret(values, dict(zip(self.inputs, batch, strict=True)))
+    def network(self) -> Network:
+        inputs = (
+            Terminal(node.name, node, _user_type(self.dtype(node.name)), node.shape) for node in self.inputs
+        )
+        names = [value.name for value in self.file.model.graph.output]
+        outputs = (Terminal(name, self._result(name), _user_type(self.dtype(name)), ()) for name in names)
+        tensors = {
+            name: real(value) for name, value in self.values.items() if isinstance(value, Node | Coded)
+        }
+        return Network(tuple(inputs), tuple(outputs), tensors)
 
     def _result(self, name: str) -> Node | Array:
-        result = qdq.plain(self.value(name))
+        result = plain(self.value(name))
         if not isinstance(result, Node | np.ndarray | np.generic):
             raise BitdialError(f"{self.file.path}: output {name!r} is not a tensor")
         label([result], name, "QuantizeLinear")
@@ -211,12 +120,12 @@ class _Reader:
                 results.append(self._refused(name, operands, f"its extra output {name!r} cannot be computed"))
             # TensorFlow Lite names a fused node by joining all the original names with semicolons.
             title = (node.name or next(iter(node.output), "")).partition(";")[0] or node.op_type
-            label(map(qdq.real, results), title, node.op_type)
+            label(map(real, results), title, node.op_type, next(iter(node.output), ""))
             self.values |= {name: result for name, result in zip(node.output, results, strict=False) if name}
 
     def _refused(self, name: str, operands: list[Any], reason: str) -> Node:
         shape = dimensions(self.types[name]) if name in self.types else None
-        return refused(map(qdq.real, operands), shape or None, reason)
+        return refused(map(real, operands), shape or None, reason)
 
     def _convert(self, node: onnx.NodeProto, operands: list[Any]) -> Any:
         op = node.op_type
@@ -264,8 +173,8 @@ class _Reader:
 
     def _squeezed_axes(self, node: onnx.NodeProto, x: Any) -> Array | None:
         """Returns the axes that a Squeeze without any removes from a real batch, or None if unknown."""
-        source = qdq.real(self.batched.values.get(node.input[0])) if self.batched else None
-        if not isinstance(source, Node) or source.ndim != qdq.real(x).ndim:
+        source = self.batched.tensors.get(node.input[0]) if self.batched else None
+        if not isinstance(source, Node) or source.ndim != real(x).ndim:
             return None
         return np.flatnonzero(np.equal(source.shape, 1))
 

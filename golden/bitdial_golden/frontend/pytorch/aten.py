@@ -14,7 +14,7 @@ from torch.nn import functional
 from bitdial_spec.host.operations import ELEMENTWISE, Numbers
 
 from ..ir import Node, Unsupported, along, axis_of, concat, constant, refused, reshape, take, transpose
-from ..ops import activations, movement, spatial
+from ..ops import activations, functions, movement, quantized, spatial
 from ..ops.activations import apply
 from ..ops.transposed import conv_transpose
 
@@ -24,6 +24,8 @@ class AtenCall:
 
     def __init__(self, arguments: dict[str, Any], shape: Numbers, dtype: torch.dtype | None) -> None:
         self.arguments, self.shape, self.dtype = arguments, shape, dtype
+        self.qparams: list[quantized.ElementQParams] = [None] * len(arguments)
+        """For each argument, its parameters if it is a dequantized constant."""
 
     def __getitem__(self, key: int | slice | str) -> Any:
         """Returns an argument by position or by name. A name that this overload lacks returns None."""
@@ -41,6 +43,18 @@ class AtenCall:
 
 
 Converter = Callable[[AtenCall], Any]
+ALIASES = {f"arc{op[1:]}": op for op in ("asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh")} | {
+    "absolute": "abs",
+    "fix": "trunc",
+    "sgn": "sign",
+    "float_power": "pow",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "special_gammaln": "lgamma",
+    "special_psi": "digamma",
+    "special_modified_bessel_i0": "i0",
+}
+"""Other names for the host's elementwise operations."""
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
@@ -58,8 +72,13 @@ def _conv(call: AtenCall, transposed: bool = False) -> Node:
             (size, size - more)
             for size, more in zip(call.each("padding", len(kernel), 0), extra, strict=True)
         ]
-    convolve = conv_transpose if transposed or call["transposed"] else spatial.conv
-    return convolve(x, weights, call["bias"], spatial.Sliding(stride, dilation, pads), call["groups"])
+    sliding, groups = spatial.Sliding(stride, dilation, pads), call["groups"]
+    if transposed or call["transposed"]:
+        qparams = quantized.transposed_qparams(call.qparams[1], groups)
+        return conv_transpose(x, weights, call["bias"], sliding, groups, qparams)
+    return spatial.conv(
+        x, weights, call["bias"], sliding, groups, quantized.channel_qparams(call.qparams[1], 0)
+    )
 
 
 def _pool(call: AtenCall, rank: int, average: bool) -> Node:
@@ -227,6 +246,20 @@ def _direct(op: str) -> Converter:
     return lambda c: apply(op, *c[:])
 
 
+def _composed(function: Callable[..., Node]) -> Converter:
+    return lambda c: function(*c[:])
+
+
+def _bitwise(call: AtenCall, logical: str) -> Node:
+    if call.dtype != torch.bool:
+        raise Unsupported("it combines the bits of integers; only truth values can be combined")
+    return functions.BY_TORCH_NAME[logical](*call[:])
+
+
+def _invert(call: AtenCall) -> Node:
+    return float(~torch.zeros((), dtype=call.dtype)) - call[0]
+
+
 def _rrelu(call: AtenCall) -> Node:
     if call["training"]:
         raise Unsupported("it is random even in evaluation mode; pass training=self.training")
@@ -235,12 +268,16 @@ def _rrelu(call: AtenCall) -> Node:
 
 # A key lists all the operators that share a converter.
 _TABLE: dict[str, Converter] = {
-    **{op: _direct(op) for op in ELEMENTWISE},
+    **{f"{op} special_{op}": _direct(op) for op in ELEMENTWISE},
+    **{f"{op} special_{op}": _composed(function) for op, function in functions.BY_TORCH_NAME.items()},
+    **{alias: _direct(op) for alias, op in ALIASES.items()},
     "conv1d conv2d conv3d convolution": _conv,
     "conv_transpose1d conv_transpose2d": lambda c: _conv(c, transposed=True),
-    "linear": lambda c: spatial.linear(c[0], c[1], c[2]),
-    "matmul mm bmm mv": lambda c: spatial.matmul(c[0], c[1]),
-    "addmm": lambda c: _scaled(spatial.matmul(c[1], c[2]), c["alpha"]) + _scaled(c[0], c["beta"]),
+    "linear": lambda c: spatial.linear(c[0], c[1], c[2], quantized.channel_qparams(c.qparams[1], 0)),
+    "matmul mm bmm mv": lambda c: quantized.matmul(c[0], c[1], c.qparams),
+    "addmm": lambda c: (
+        _scaled(quantized.matmul(c[1], c[2], c.qparams[1:]), c["alpha"]) + _scaled(c[0], c["beta"])
+    ),
     "batch_norm instance_norm": _batch_norm,
     "native_batch_norm_legit_no_training": lambda c: [_batch_norm(c), None, None],
     "layer_norm": _layer_norm,
@@ -259,6 +296,7 @@ _TABLE: dict[str, Converter] = {
     "upsample_linear1d upsample_bilinear2d": lambda c: _resize(c, "bilinear"),
     "upsample_bilinear2d_aa": lambda c: _resize(c, "bilinear", antialias=True),
     "upsample_bicubic2d": lambda c: _resize(c, "bicubic"),
+    "upsample_bicubic2d_aa": lambda c: _resize(c, "bicubic", antialias=True),
     # Activations.
     "relu": lambda c: activations.relu(c[0]),
     "relu6": lambda c: activations.clamp(c[0], 0.0, 6.0),
@@ -289,23 +327,24 @@ _TABLE: dict[str, Converter] = {
     "multiply": _direct("mul"),
     "div divide true_divide": _divide,
     "floor_divide": lambda c: apply("floor", apply("div", c[0], c[1])),
-    "remainder": lambda c: c[0] - apply("floor", apply("div", c[0], c[1])) * c[1],
+    "remainder": lambda c: functions.modulo(c[0], c[1]),
     "addcmul": lambda c: c[0] + _scaled(c[1] * c[2], c["value"]),
     "neg negative": lambda c: -c[0],
     "reciprocal": lambda c: 1.0 / c[0],
     "rsqrt": lambda c: apply("pow", c[0], -0.5),
     "square": lambda c: c[0] * c[0],
-    "round": _round,
-    "log1p": lambda c: apply("log", c[0] + 1),
+    "round special_round": _round,
     "log2": lambda c: apply("log", c[0]) / math.log(2),
     "log10": lambda c: apply("log", c[0]) / math.log(10),
-    "expm1": lambda c: apply("exp", c[0]) - 1,
     "special_expit": _direct("sigmoid"),
-    "arctan": _direct("atan"),
-    "lt": lambda c: apply("gt", c[1], c[0]),
-    "le": lambda c: apply("ge", c[1], c[0]),
-    "ne": lambda c: 1.0 - apply("eq", c[0], c[1]),
+    "lt less": lambda c: apply("gt", c[1], c[0]),
+    "le less_equal": lambda c: apply("ge", c[1], c[0]),
+    "ne not_equal": lambda c: 1.0 - apply("eq", c[0], c[1]),
     "logical_not": lambda c: apply("eq", c[0], 0.0),
+    "bitwise_not": _invert,
+    "bitwise_and and": lambda c: _bitwise(c, "logical_and"),
+    "bitwise_or or": lambda c: _bitwise(c, "logical_or"),
+    "bitwise_xor xor": lambda c: _bitwise(c, "logical_xor"),
     "masked_fill": lambda c: apply("where", c[1], c[2], c[0]),
     # Along axes.
     "mean": lambda c: along("mean", c[0], c.axes, bool(c["keepdim"])),
