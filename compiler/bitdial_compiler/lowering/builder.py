@@ -76,6 +76,10 @@ class Value(NamedTuple):
         return np.where(picks < 0, -1, picks * self.item_bytes + np.arange(self.item_bytes)).ravel()
 
     @property
+    def pixels(self) -> int:
+        return self.height * self.width
+
+    @property
     def pixel_words(self) -> int:
         return ceil_div(self.channels, WORD_BYTES) * self.item_bytes
 
@@ -151,6 +155,8 @@ class Builder:
         self.config = config
         self.values = {name: _value(name, tensor) for name, tensor in model.tensors.items()}
         self.stages: list[Stage] = []
+        self.by_head: dict[tuple[Value, int], Value] = {}
+        """For a tensor and a number of heads, the copy in which each head is a row."""
         self.data = bytearray()
         self._known: dict[bytes, int] = {}
 
@@ -225,14 +231,14 @@ class Builder:
             for piece in pieces
         ]
 
-    def add(self, layer: str, target: Value, pieces: Iterable[Piece], *, pinned: bool = False) -> None:
+    def add(self, layer: str, target: Value, pieces: Iterable[Piece], *, pinned: bool = False, line_words: int = 0) -> None:
         """Appends the stage that computes `target` from these pieces."""
         pieces = list(pieces)
-        line_words = target.row_words
         # A 1-D signal has only one row, so it is scheduled in lines of as few pixels as the pieces allow.
-        if target.height == 1:
+        if not line_words and target.height == 1:
             spans = (p.columns.target % target.pixel_words + p.channel_words * p.scale for p in pieces)
             line_words = round_up(max(spans), target.pixel_words)
+        line_words = line_words or target.row_words
         parts = tuple(part for piece in pieces for part in _encodable(piece))
         self.stages.append(
             Stage(layer=layer, target=target.buffer, line_words=line_words, pieces=parts, pinned=pinned)

@@ -22,6 +22,10 @@ def lower_gather(builder: Builder, layer: Gather) -> None:
     target = builder.values[layer.target]
     parts = [p for p in layer.parts if all((index >= 0).any() for index in p.indices)]
     picks = np.array([part.channels for part in parts], np.int64).reshape(len(parts), target.channels)
+    if target.int16:  # Nothing is rescaled, so the bytes are moved as if each were a channel.
+        picks = target.bytes_of(pad_to(picks, 1, WORD_BYTES, -1).ravel())
+        target = target.as_bytes
+        picks = picks.reshape(len(parts), target.channels)
     slots = _slots(picks >= 0)
     if slots is None:
         _assemble(builder, layer.name, target, parts, picks)
@@ -64,7 +68,7 @@ def _assemble(builder: Builder, layer: str, target: Value, parts: list[Part], pi
         nothing = np.full((end - start) * WORD_BYTES, -1)
         pieces += select_bytes(builder, target, (rows, columns._replace(target=start)), nothing)
     for part, part_picks, words in zip(parts, picks, touched, strict=True):
-        source = builder.values[part.source]
+        source = builder.values[part.source].as_bytes
         vertical = _axes(part.rows, source.height, 1, target.row_words)
         horizontal = _axes(part.columns, source.width, source.pixel_words, target.pixel_words)
         for (start, end), rows, columns in itertools.product(_runs(words), vertical, horizontal):
