@@ -29,8 +29,11 @@ C_FOLDER = _PACKAGE / "c" if (_PACKAGE / "c").is_dir() else _PACKAGE.with_name("
 
 def driver_files() -> dict[str, bytes]:
     """Returns the C driver's files by name. They are the same for every model and core."""
+    source = (C_FOLDER / "bitdial.c").read_text()
+    joined = re.sub(r'#include "(driver/.*)"\n', lambda part: (C_FOLDER / part[1]).read_text(), source)
     return {
-        **{name: (C_FOLDER / name).read_bytes() for name in ("bitdial.h", "bitdial.c")},
+        "bitdial.h": (C_FOLDER / "bitdial.h").read_bytes(),
+        "bitdial.c": joined.encode(),
         REGISTER_HEADER: register_header().encode(),
         "bitdial_format.h": _format_header().encode(),
     }

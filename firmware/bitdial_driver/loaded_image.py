@@ -97,9 +97,9 @@ class Program:
         """Checks the type and shape of each input's codes, and returns the number of samples."""
         samples = len(next(iter(codes.values()), ()))
         for name, placement in self.image.inputs.items():
-            shape = samples, *placement.shape
-            if name not in codes or (codes[name].dtype, codes[name].shape) != (np.int8, shape):
-                raise BitdialError(f"tensor {name!r} needs int8 codes of shape {shape}")
+            shape, dtype = (samples, *placement.shape), np.dtype(f"i{placement.item_bytes}")
+            if name not in codes or (codes[name].dtype, codes[name].shape) != (dtype, shape):
+                raise BitdialError(f"tensor {name!r} needs {dtype} codes of shape {shape}")
         return samples
 
     @contextlib.contextmanager

@@ -231,7 +231,9 @@ class Builder:
             for piece in pieces
         ]
 
-    def add(self, layer: str, target: Value, pieces: Iterable[Piece], *, pinned: bool = False, line_words: int = 0) -> None:
+    def add(
+        self, layer: str, target: Value, pieces: Iterable[Piece], *, pinned: bool = False, line_words: int = 0
+    ) -> None:
         """Appends the stage that computes `target` from these pieces."""
         pieces = list(pieces)
         # A 1-D signal has only one row, so it is scheduled in lines of as few pixels as the pieces allow.

@@ -42,7 +42,9 @@ def progressions(targets: Integers, sources: Integers, least_step: int = 0) -> I
             turn = np.searchsorted(turns, first, "right")
             last = int(turns[turn]) if turn < len(turns) else len(targets) - 1
             target_step, source_step = steps[:, first].tolist()
-        yield Progression(last + 1 - first, int(targets[first]), target_step, int(sources[first]), source_step)
+        yield Progression(
+            last + 1 - first, int(targets[first]), target_step, int(sources[first]), source_step
+        )
         first = last + 1
 
 
@@ -161,7 +163,9 @@ def _copies(builder: Builder, source: Value, length: int, runs: list[Progression
     """Yields the pieces that copy runs of `length` words. The source is seen as a matrix, a row for each."""
     pitches = (abs(run.source_step) for run in runs)
     # A run that would cross the end of such a row is copied in two parts, which must be whole positions.
-    cuts = (p - run.source % p for run, p in zip(runs, pitches, strict=True) if p and run.source % p + length > p)
+    cuts = (
+        p - run.source % p for run, p in zip(runs, pitches, strict=True) if p and run.source % p + length > p
+    )
     step = largest_divisor(math.gcd(length, *cuts), builder.config.tile_words)
     words = Value(source.buffer, 1, 1, step * WORD_BYTES, 0)
     copy = select_bytes(builder, words, (Axis(), Axis()), np.arange(words.channels))
@@ -180,5 +184,7 @@ def _copies(builder: Builder, source: Value, length: int, runs: list[Progression
         first = min(length, pitch - column)
         for down, origin, start, end in (0, column, 0, first), (1, 0, first, length):
             if start < end:
-                columns = Axis((end - start) // step, origin, step, extent=pitch, target=start, target_step=step)
+                columns = Axis(
+                    (end - start) // step, origin, step, extent=pitch, target=start, target_step=step
+                )
                 yield dataclasses.replace(piece, rows=rows._replace(origin=row + down), columns=columns)
