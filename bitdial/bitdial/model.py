@@ -85,7 +85,7 @@ class Model(QuantizedModel, frozen=True, kw_only=True):
         if source is not None:
             reader = BatchReader(data)
             samples = Samples.of(
-                self, import_graph(source, reader), tuple(reader.arrays(self.boundary.inputs))
+                self, import_graph(source, reader), tuple(reader.arrays(self.boundary.arguments))
             )
         if samples is not None:
             model = measure_profile(model, name, samples)
@@ -137,17 +137,17 @@ class Model(QuantizedModel, frozen=True, kw_only=True):
         from .data.pictures import Preprocessor
 
         if options:
-            Preprocessor.of(self.boundary.inputs, options)
+            Preprocessor.of(self.boundary.arguments, options)
         return structs.replace(self, boundary=structs.replace(self.boundary, images=options))
 
     def read_pictures(self, files: FilePath | Iterable[FilePath]) -> NDArray[Any]:
         """Returns a batch for `run` or `golden`, made from image files with the stored preprocessing."""
         from .data.pictures import Preprocessor
 
-        return Preprocessor.of(self.boundary.inputs, self.boundary.images).read(files)
+        return Preprocessor.of(self.boundary.arguments, self.boundary.images).read(files)
 
     def __repr__(self) -> str:
-        inputs = ", ".join(f"{port.name} {port.shape}" for port in self.boundary.inputs)
+        inputs = ", ".join(f"{port.name} {port.shape}" for port in self.boundary.arguments)
         weights = sum(conv.weights.size for conv in self.convs)
         return f"<Model of {inputs}: {weights:,} weights, prepared for {self.prepared} bits>"
 

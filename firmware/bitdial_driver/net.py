@@ -47,7 +47,7 @@ class Net(abc.ABC):
     def encode(self, x: object, bits: Bits = 8) -> InputCodes:
         """Checks `x` and `bits`, warns if they look wrong, and returns the input codes, as `run` does."""
         self._check_width(bits)
-        x = BatchReader(x).arrays(self.model.boundary.inputs)  # A generator can be read only once.
+        x = BatchReader(x).arrays(self.model.boundary.arguments)  # A generator can be read only once.
         codes = encode_inputs(self.model, x)
         self._warn_of_saturation(x, codes)
         for name in slivers(self.model, x, codes):

@@ -35,7 +35,7 @@ def import_graph(source: Source | Graph, reader: BatchReader | None) -> Graph:
 
 def calibration_batches(graph: Graph, reader: BatchReader) -> Iterator[Inputs]:
     """Yields checked batches of one size, so that the way the user cut the data changes no result."""
-    ports = graph.boundary.inputs
+    ports = graph.boundary.arguments
     total = reader.sample_count(ports)
     with tqdm(desc="calibrating", total=total, unit="sample", disable=None, delay=1, leave=False) as progress:
         for inputs, _ in reader.read(ports, graph_batch_size(graph)):

@@ -35,7 +35,7 @@ def open_graph(
         shapes = sample_shapes(data[0], pictures=images is not None)
     graph = import_source(read_source(onnx, module, weights), shapes)
     if images:
-        Preprocessor.of(graph.boundary.inputs, images)
+        Preprocessor.of(graph.boundary.arguments, images)
     return graph
 
 
@@ -43,7 +43,7 @@ def open_float(
     model: QuantizedModel, onnx: Path | None, module: str | None, weights: Path | None
 ) -> Graph | None:
     """Returns the float model to compare a quantized one with, or None if none is named."""
-    shapes = [port.shape for port in model.boundary.inputs]
+    shapes = [port.shape for port in model.boundary.arguments]
     return open_graph(onnx, module, weights, shapes) if onnx or module or weights else None
 
 
@@ -56,7 +56,7 @@ def open_labelled(
     classes_file: Path | None,
 ) -> tuple[Samples, Array | None]:
     """Returns the samples, and their classes if the model is a classifier and they have labels."""
-    samples = Samples(data, model.boundary.inputs, images, limit)
+    samples = Samples(data, model.boundary.arguments, images, limit)
     classes = (require_classes if labels_file or classes_file else class_count)(model.boundary)
     names = read_class_names(classes_file, classes) if classes_file else []
     return samples, read_labels(samples, classes, labels_file, names) if classes else None

@@ -39,8 +39,8 @@ class LoadedSamples:
     def __init__(self, model: QuantizedModel, data: object, labels: object) -> None:
         boundary = model.boundary
         classes = class_count(boundary) if labels is None else require_classes(boundary)
-        size = batch_size(sum(math.prod(port.shape) for port in boundary.inputs))
-        batches = list(BatchReader(data, labels).read(boundary.inputs, size, classes))
+        size = batch_size(sum(math.prod(port.shape) for port in boundary.arguments))
+        batches = list(BatchReader(data, labels).read(boundary.arguments, size, classes))
         self._inputs = [inputs for inputs, _ in batches]
         self.count = sum(len(inputs[0]) for inputs in self._inputs)
         known = [numbers for _, numbers in batches if numbers is not None]

@@ -132,7 +132,7 @@ def _deciding_scores(model: QuantizedModel) -> str:
 
 def _encoded(model: QuantizedModel, reader: BatchReader) -> Iterator[Labelled]:
     """Yields the data's input codes and labels, a batch at a time."""
-    ports, classes = model.boundary.inputs, math.prod(model.tensors[model.class_scores()].shape)
+    ports, classes = model.boundary.arguments, math.prod(model.tensors[model.class_scores()].shape)
     size = max(CHUNK_ELEMENTS // sum(math.prod(port.shape) for port in ports), 1)
     total = reader.sample_count(ports)
     with tqdm(desc="Samples", total=total, disable=None, delay=1, leave=False) as progress:

@@ -38,7 +38,7 @@ def choose_measure(boundary: Boundary, expected: Results) -> Measure:
     elements are of unlike kinds. Nor is top-1 used where it says little: if the best scores are often tied,
     or if one class always wins and is not certain to.
     """
-    if class_count(boundary) in (0, math.prod(boundary.inputs[0].shape)):
+    if class_count(boundary) in (0, math.prod(boundary.arguments[0].shape)):
         return "error"
     (scores,) = _listed(expected)
     scores = np.nan_to_num(scores.reshape(len(scores), -1).astype(np.float32)).astype(np.float64)

@@ -140,7 +140,7 @@ class _Run:
         feeding.start_epoch(data, recipe.seed, 0)
         reader = BatchReader(data, what="training data")
         graph = import_graph(source, reader)
-        self._ports = graph.boundary.inputs
+        self._ports = graph.boundary.arguments
         loader = feeding.as_loader(data, reader, self._ports, batch, shuffle=True)
         if loader is not data:  # Statistics must come from shuffled samples, so start again from the loader.
             reader = BatchReader(loader, what="training data")

@@ -25,6 +25,7 @@ _OPERATIONS: dict[str, Callable[[Sequence[Tensor], Numbers], Tensor]] = {
     "argsort": lambda x, axis: x[0].argsort(dim=axis[0], stable=True),
     "take_along": lambda x, axis: x[0].take_along_dim(x[1].long(), axis[0]),
     "matmul": lambda x, _: x[0] @ x[1],
+    "lookup": lambda x, _: x[0][x[1].long()],
 }
 """Any operation that is not listed here is the PyTorch function of the same name."""
 

@@ -17,6 +17,7 @@ from ..model.boundary import Boundary, Input, Result
 from .arrays import input_values
 from .batches import BatchReader
 from .operations import Array, compute_samples
+from .prelude import run_prelude
 
 PIECE_ELEMENTS = 1 << 17
 """The most values that are converted at once, unless one sample has more. It keeps them in the cache."""
@@ -120,7 +121,10 @@ def run_tail(boundary: Boundary, reals: Mapping[str, Array]) -> Results:
 
 
 def _by_input(boundary: Boundary, x: object) -> Iterator[tuple[Input, Array]]:
-    return zip(boundary.inputs, BatchReader(x).arrays(boundary.inputs), strict=True)
+    arrays = BatchReader(x).arrays(boundary.arguments)
+    if boundary.prelude:
+        arrays = run_prelude(boundary.prelude, boundary.inputs, arrays)
+    return zip(boundary.inputs, arrays, strict=True)
 
 
 def _typed(values: Array, dtype: np.dtype[Any]) -> Array:

@@ -83,6 +83,7 @@ ALONG_AXES: dict[str, Callable[[Sequence[Array], Numbers], Array]] = {
     "argsort": lambda x, axis: x[0].argsort(axis[0], kind="stable"),
     "take_along": lambda x, axis: np.take_along_axis(x[0], x[1].astype(np.intp), axis[0]),
     "matmul": lambda x, _: x[0] @ x[1],
+    "lookup": lambda x, _: x[0][x[1].astype(np.intp) % len(x[0])],  # The rows of a table, by their ids.
 }
 """An axis that one of these operations reduces is kept, with length 1."""
 
@@ -126,6 +127,8 @@ def result_shape(op: str, shapes: Sequence[Numbers], numbers: Numbers = ()) -> N
         return np.broadcast_shapes(*shapes)
     if op in ("reshape", "transpose"):
         return MOVEMENTS[op]([np.broadcast_to(False, shapes[0])], numbers).shape
+    if op == "lookup":
+        return (*shapes[1], *_resized(shapes[0], [0], 1)[1:])
     if op == "matmul":
         a, b = shapes
         if a[-1] != b[-2:][0]:
@@ -150,7 +153,7 @@ def result_shape(op: str, shapes: Sequence[Numbers], numbers: Numbers = ()) -> N
 
 
 _OPERANDS = {op: getattr(function, "nin", 1) for op, function in ELEMENTWISE.items()}
-_OPERANDS |= {"where": 3, "take_along": 2, "matmul": 2}
+_OPERANDS |= {"where": 3, "take_along": 2, "matmul": 2, "lookup": 2}
 
 
 def _resized(shape: Numbers, axes: Sequence[int], length: int) -> Numbers:

@@ -7,7 +7,7 @@ from ..layers import Record
 
 
 class Input(Record, frozen=True, kw_only=True):
-    """An array that the user passes in, and how it becomes a tensor of the core.
+    """An array that the user passes in or the prelude makes, and how it becomes a tensor of the core.
 
     One sample becomes `sample.reshape(split).transpose(order).reshape(the tensor's shape) * gain + offset`.
     """
@@ -36,7 +36,7 @@ class Output(Record, frozen=True, kw_only=True):
 
 
 class Step(Record, frozen=True, kw_only=True):
-    """One float32 post-processing operation on one sample. `bitdial_spec.host.operations` defines them."""
+    """One float32 operation of the host on one sample. `bitdial_spec.host.operations` defines them."""
 
     op: str
     sources: tuple[str, ...]
@@ -68,6 +68,21 @@ class ImageOptions(Record, frozen=True, kw_only=True):
     bgr: bool = False
 
 
+class Prelude(Record, frozen=True, kw_only=True):
+    """What the host computes before the core runs: embedding lookups, and attention masks.
+
+    The name of each of the boundary's `inputs` is that of an argument or of a step's target.
+    """
+
+    arguments: tuple[Input, ...]
+    """The arrays that the user passes in. Only their names, shapes and types count.
+
+    The steps see each as a batch of one.
+    """
+    steps: tuple[Step, ...]
+    constants: dict[str, NDArray[np.float32]]
+
+
 class Boundary(Record, frozen=True, kw_only=True):
     """Everything that the host does before and after the core runs."""
 
@@ -79,6 +94,12 @@ class Boundary(Record, frozen=True, kw_only=True):
     constants: dict[str, NDArray[np.float32]] = {}  # noqa: RUF012
     """The constant operands of those steps."""
     images: ImageOptions | None = None
+    prelude: Prelude | None = None
+
+    @property
+    def arguments(self) -> tuple[Input, ...]:
+        """The arrays that the user passes in. Without a prelude, they are the core's inputs."""
+        return self.prelude.arguments if self.prelude else self.inputs
 
 
 def plain_boundary(inputs: dict[str, tuple[int, ...]], outputs: dict[str, tuple[int, ...]]) -> Boundary:

@@ -4,13 +4,13 @@ The rules for one kind of layer are in that layer's `check` method.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ..checks import check_array, check_range, require, within
 from ..errors import BitdialError
-from ..host.operations import OPERATIONS, result_shape
+from ..host.operations import OPERATIONS, Array, Numbers, result_shape
 from ..layers import (
     WIDTHS,
     Gather,
@@ -22,7 +22,7 @@ from ..layers import (
 )
 from ..limits import MAX_LAYERS, MAX_NODES, MAX_TENSOR_ELEMENTS, MAX_WEIGHTS, check_limit
 from . import QuantizedModel, check_width
-from .boundary import Boundary, Input
+from .boundary import Boundary, Input, Prelude, Step
 from .cascades import MAX_CASCADES, MAX_EXITS, check_cascade, check_head
 
 
@@ -46,6 +46,8 @@ def validate(model: QuantizedModel) -> None:
     for port in model.boundary.inputs:
         with within(f"input {port.name!r}"):
             _check_input(port, model.tensors[port.tensor].shape)
+    if model.boundary.prelude:
+        _check_prelude(model.boundary.prelude, model.boundary.inputs)
     _check_postprocessing(model.boundary, model.tensors)
     _check_measurements(model)
     _check_cascades(model)
@@ -154,15 +156,16 @@ def _check_input(port: Input, shape: Shape) -> None:
         require(len(row) in (1, shape[2]) and np.isfinite(row).all(), "its gain or offset is invalid")
 
 
-def _check_postprocessing(boundary: Boundary, tensors: Mapping[str, Tensor]) -> None:
+def _step_shapes(
+    what: str, steps: Sequence[Step], constants: Mapping[str, Array], given: Mapping[str, Numbers]
+) -> dict[str, Numbers]:
     """Follows the shapes through the host's steps, without computing any values."""
-    for name, constant in boundary.constants.items():
+    for name, constant in constants.items():
         check_array(f"constant {name!r}", constant, np.float32, constant.shape)
-    shapes = {name: constant.shape for name, constant in boundary.constants.items()}
-    shapes |= {port.tensor: tensors[port.tensor].shape for port in boundary.outputs}
-    check_limit("the host's post-processing", len(boundary.tail), "steps", MAX_NODES)
+    shapes = {name: constant.shape for name, constant in constants.items()} | dict(given)
+    check_limit(what, len(steps), "steps", MAX_NODES)
     elements = 0
-    for step in boundary.tail:
+    for step in steps:
         with within(f"host step {step.target!r}"):
             require(step.op in OPERATIONS, f"the operation {step.op!r} is unknown; upgrade bitdial")
             require(shapes.keys() >= set(step.sources), "it reads a value that no earlier step makes")
@@ -173,7 +176,27 @@ def _check_postprocessing(boundary: Boundary, tensors: Mapping[str, Tensor]) -> 
             shapes[step.target] = shape
             # Reshapes and transposes return views, which take no memory.
             elements += 0 if step.op in ("reshape", "transpose") else math.prod(shape)
-            check_limit("the host's post-processing", elements, "elements", MAX_TENSOR_ELEMENTS)
+            check_limit(what, elements, "elements", MAX_TENSOR_ELEMENTS)
+    return shapes
+
+
+def _check_prelude(prelude: Prelude, ports: Sequence[Input]) -> None:
+    given = {each.name: (1, *each.shape) for each in prelude.arguments}
+    require(0 < len(given) == len(prelude.arguments), "the prelude needs arguments, with different names")
+    for argument in prelude.arguments:
+        with within(f"input {argument.name!r}"):
+            _check_dtype(argument.dtype)
+            require(min(argument.shape, default=1) >= 1, f"the shape is {argument.shape}")
+            check_limit("it", math.prod(argument.shape), "elements", MAX_TENSOR_ELEMENTS)
+    shapes = _step_shapes("the host's prelude", prelude.steps, prelude.constants, given)
+    for port in ports:
+        fits = port.name in shapes and math.prod(shapes[port.name]) == math.prod(port.shape)
+        require(fits, f"the prelude makes no {port.name!r} of shape {port.shape}")
+
+
+def _check_postprocessing(boundary: Boundary, tensors: Mapping[str, Tensor]) -> None:
+    given = {port.tensor: tensors[port.tensor].shape for port in boundary.outputs}
+    shapes = _step_shapes("the host's post-processing", boundary.tail, boundary.constants, given)
     require(bool(boundary.results), "the model has no results")
     for result in boundary.results:
         with within(f"result {result.name!r}"):

@@ -16,6 +16,8 @@ NUMBERS |= dict.fromkeys(["softmax", "log_softmax", "sum", "mean", "max"], (1, 2
 def test_every_operation_is_the_hosts(op):
     random = np.random.default_rng(0)
     operands = [random.uniform(0.1, 3, (4, 2, 3, 3)).astype(np.float32) for _ in range(ARITY.get(op, 1))]
+    if op == "lookup":
+        operands.append(np.floor(operands[0] % 2))
     if op == "take_along":
         operands.append(np.floor(operands[0][..., ::-1]))
     if op == "where":

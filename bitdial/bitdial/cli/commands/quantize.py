@@ -84,7 +84,7 @@ def command(
     from ..inputs import open_graph
 
     graph = open_graph(onnx, module, weights, shapes, calibration, images)
-    samples = Samples(calibration, graph.boundary.inputs, images, limit) if calibration else None
+    samples = Samples(calibration, graph.boundary.arguments, images, limit) if calibration else None
     with ignoring_agreement():
         model = quantize(graph, samples, **given(options)).with_images(images)
         for name, (amount, relative) in budgets.items():

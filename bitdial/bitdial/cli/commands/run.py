@@ -69,7 +69,7 @@ def command(
         check_output(output, model_file, *inputs)
     classes = class_count(model.boundary)
     names = read_class_names(classes_file, classes) if classes_file else []
-    samples = Samples(inputs, model.boundary.inputs, model.boundary.images, limit)
+    samples = Samples(inputs, model.boundary.arguments, model.boundary.images, limit)
     with connect(target, config) as device:
         run = run_batches(device, device.load(model, force=force), samples, width, check=check)
     results = dict(zip((result.name for result in model.boundary.results), run.results, strict=True))

@@ -144,7 +144,7 @@ def bitstream(
     widths = [check_bits(given, each) if given else each for each in parse_bits_list(bits)]
     batches = []
     if given and inputs:
-        samples = Samples(inputs, given.boundary.inputs, given.boundary.images, limit)
+        samples = Samples(inputs, given.boundary.arguments, given.boundary.images, limit)
         batches = [encode_inputs(given, batch) for batch in samples]
 
     rows, failures = [], []
