@@ -201,7 +201,7 @@ def test_steps_and_strips_do_not_change_results(monkeypatch):
     cases = [(model, random_codes(model, 5, rng)) for model in models]
     expected = [reference.run_codes(model, codes, 5)["y"] for model, codes in cases]
     monkeypatch.setattr(reference, "STEP_ELEMENTS", 100)
-    monkeypatch.setattr(reference, "PATCH_ELEMENTS", 1)
+    monkeypatch.setattr(reference.convolution, "PATCH_ELEMENTS", 1)
     for (model, codes), y in zip(cases, expected, strict=True):
         np.testing.assert_array_equal(reference.run_codes(model, codes, 5, ["y"])["y"], y)
 

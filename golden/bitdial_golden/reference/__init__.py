@@ -1,6 +1,6 @@
 """The integer reference: computes in PyTorch, bit for bit, what `bitdial_spec.layers` describes.
 
-The core is tested against this module, so it shares no arithmetic with the compiler or the float graph.
+The core is tested against this package, so it shares no arithmetic with the compiler or the float graph.
 """
 
 import functools
@@ -21,26 +21,31 @@ from bitdial_spec.layers import (
     FRACTION_BITS,
     AveragePool,
     Conv,
+    Divide,
+    Exp,
     Finish,
     Gate,
     Gather,
+    Interpolate,
     Layer,
+    MatMul,
     MaxPool,
+    Norm,
+    Permute,
+    Product,
+    Transpose,
     sources,
 )
 from bitdial_spec.model import Bits, QuantizedModel
 from bitdial_spec.model.cascades import Cascade, route
 
-from .im2col import windows
-
-FLOAT32_INTEGERS = 1 << 24
-"""float32 holds every integer up to this."""
+from ..im2col import windows
+from .convolution import TruncatedConv
+from .rows import row_codes
+from .sequences import interpolated_sums, matmul_sums
 
 STEP_ELEMENTS = 1 << 18
 """Samples run in groups whose largest tensor has about this many elements, so the work stays in cache."""
-
-PATCH_ELEMENTS = 1 << 21
-"""The most elements that im2col copies at once, unless a single row of outputs needs more."""
 
 Codes = dict[str, NDArray[Any]]
 
@@ -53,7 +58,7 @@ def run(model: QuantizedModel, x: object, bits: Bits) -> host.Results:
 
 def run_codes(
     model: QuantizedModel,
-    codes: Mapping[str, NDArray[np.int8]],
+    codes: Mapping[str, NDArray[Any]],
     bits: Bits,
     keep: Collection[str] | None = None,
 ) -> Codes:
@@ -86,14 +91,14 @@ class CascadeReference:
             names = [self._output if each.exit is None else model.exits[each.exit].scores for each in checks]
             self._passes.append((reference, dict(zip(names, checks, strict=True))))
 
-    def run(self, codes: Mapping[str, NDArray[np.int8]], keep: Collection[str] | None = None) -> Codes:
+    def run(self, codes: Mapping[str, NDArray[Any]], keep: Collection[str] | None = None) -> Codes:
         """Returns only the output, whatever `keep` says: no other tensor has a value for every sample."""
         return {self._output: self.answer(codes)[0]}
 
-    def answer(self, codes: Mapping[str, NDArray[np.int8]]) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    def answer(self, codes: Mapping[str, NDArray[Any]]) -> tuple[NDArray[Any], NDArray[np.int64]]:
         """Returns the output's codes, and for each sample the index of the check that answered it."""
         tensor, count = self._model.tensors[self._output], len(next(iter(codes.values()), ()))
-        scores = np.empty((count, *tensor.shape), np.int32 if tensor.wide else np.int8)
+        scores = np.empty((count, *tensor.shape), tensor.dtype)
         answered, index = np.full(count, -1), itertools.count()
         for reference, checks in self._passes:
             samples = np.flatnonzero(answered < 0)
@@ -111,9 +116,9 @@ class Reference:
     def __init__(self, model: QuantizedModel, bits: Bits) -> None:
         self._model = model
         widths = model.widths(bits)
-        self._convs = {conv.name: _TruncatedConv(conv, widths[conv.name]) for conv in model.convs}
+        self._convs = {conv.name: TruncatedConv(conv, widths[conv.name]) for conv in model.convs}
 
-    def run(self, codes: Mapping[str, NDArray[np.int8]], keep: Collection[str] | None = None) -> Codes:
+    def run(self, codes: Mapping[str, NDArray[Any]], keep: Collection[str] | None = None) -> Codes:
         """Returns the codes of the tensors named in `keep`, or of all tensors if that is None."""
         tensors = self._model.tensors
         count = self._count_samples(codes)
@@ -121,9 +126,7 @@ class Reference:
         for name in tensors if keep is None else keep:
             if name not in tensors:
                 raise BitdialError(f"the model has no tensor named {name!r}")
-            results[name] = np.empty(
-                (count, *tensors[name].shape), np.int32 if tensors[name].wide else np.int8
-            )
+            results[name] = np.empty((count, *tensors[name].shape), tensors[name].dtype)
         step = max(1, STEP_ELEMENTS // max(math.prod(tensor.shape) for tensor in tensors.values()))
         last_reader = {name: layer for layer in self._model.layers for name in sources(layer)}
         with torch.inference_mode(), torch.autocast("cpu", enabled=False):
@@ -142,11 +145,11 @@ class Reference:
                     result[samples] = live[name].numpy()
         return results
 
-    def _count_samples(self, codes: Mapping[str, NDArray[np.int8]]) -> int:
+    def _count_samples(self, codes: Mapping[str, NDArray[Any]]) -> int:
         """Checks that `codes` holds exactly the model's inputs, and returns the batch size."""
         written = {layer.target for layer in self._model.layers}
         needed = {
-            name: tensor.shape
+            name: tensor
             for name, tensor in self._model.tensors.items()
             if name not in written and tensor.constant is None
         }
@@ -154,10 +157,10 @@ class Reference:
             raise BitdialError(f"the model's inputs are {sorted(needed)}, not {sorted(codes)}")
         count = len(next(iter(codes.values())))
         for name, array in codes.items():
-            shape = (count, *needed[name])
-            if array.dtype != np.int8 or array.shape != shape:
+            shape, dtype = (count, *needed[name].shape), np.dtype(needed[name].dtype)
+            if array.dtype != dtype or array.shape != shape:
                 raise BitdialError(
-                    f"{name!r} needs int8 codes of shape {shape}, not {array.dtype} {array.shape}"
+                    f"{name!r} needs {dtype} codes of shape {shape}, not {array.dtype} {array.shape}"
                 )
         return count
 
@@ -195,97 +198,56 @@ class Reference:
             case Gate():
                 sums = centred(layer.source) * (2 * centred(layer.gate))
                 fixed = _scale(sums, *layer.factors)
+            case MatMul():
+                sums = matmul_sums(layer, live[layer.source], centred(layer.other))
+                fixed = _scale(sums, layer.factor.multiplier, layer.factor.shift)
+            case Interpolate():
+                sums = interpolated_sums(layer, centred(layer.source))
+                fixed = _scale(sums, layer.factor.multiplier, layer.factor.shift)
+            case Permute():
+                pixels = live[layer.source].flatten(1, 2)
+                moved = pixels if layer.index is None else pixels[:, torch.tensor(layer.index)]
+                return moved.reshape(-1, *target.shape)
+            case Transpose():
+                return live[layer.source].transpose(2, 3).contiguous()
+            case Norm() | Exp() | Divide() | Product():
+                return row_codes(layer, tensors, live)
             case Gather():
                 return self._gather(layer, live)
             case _:
                 assert_never(layer)
         if residual := layer.finish.residual:
-            addend = live[residual.source].int().sub_(tensors[residual.source].zero_point)
-            fixed.add_(addend, alpha=residual.multiplier)
+            if tensors[residual.source].int16:
+                addend = (live[residual.source].long() * residual.multiplier >> 8).int()
+            else:
+                addend = centred(residual.source).mul_(residual.multiplier)
+            fixed.unflatten(1, (-1, addend.shape[1])).add_(addend[:, None])
         if target.wide:
             return fixed
+        if target.int16:
+            low, high = 256 * layer.finish.low, 256 * layer.finish.high + 255
+            return fixed.add_(8).bitwise_right_shift_(4).clamp_(low, high).to(torch.int16)
         choice = self._convs[layer.name].multiplier % CHANNEL_TABLES if layer.finish.by_channel else 0
         return _round(fixed, layer.finish, choice)
 
     def _gather(self, layer: Gather, live: dict[str, torch.Tensor]) -> torch.Tensor:
         target = self._model.tensors[layer.target]
         count = len(next(iter(live.values())))
-        codes = torch.full((count, *target.shape), target.zero_point, dtype=torch.int8)
+        codes = torch.full(
+            (count, *target.shape), target.zero_point, dtype=torch.int16 if target.int16 else torch.int8
+        )
         for part in layer.parts:
             x, covered = live[part.source], []
             for axis, index in enumerate(part.indices, 1):
                 covered.append(np.flatnonzero(index >= 0))
                 x = x.index_select(axis, torch.from_numpy(index[covered[-1]]))
-            sums = x.int() - self._model.tensors[part.source].zero_point
-            fixed = _scale(sums, part.factor.multiplier, part.factor.shift)
+            if not target.int16:
+                sums = x.int() - self._model.tensors[part.source].zero_point
+                fixed = _scale(sums, part.factor.multiplier, part.factor.shift)
+                x = _round(fixed, Finish(zero_point=target.zero_point))
             rows, columns, channels = map(torch.from_numpy, np.ix_(*covered))
-            codes[:, rows, columns, channels] = _round(fixed, Finish(zero_point=target.zero_point))
+            codes[:, rows, columns, channels] = x
         return codes
-
-
-class _TruncatedConv:
-    """A convolution's weights and tables at one bit width n.
-
-    With `t = q >> (8 - n)`, the sum is `2^(9-n) * Σ t x + (2^(8-n) - weight_zero) * Σ x + bias`. Both Σ are
-    float32 matrix products, split into pieces so short that no partial sum, in any order, exceeds 2^24. They
-    are therefore exact, even in a BLAS that rounds its operands to bfloat16, which holds every int8.
-    PyTorch's convolutions make no such promise, since they may use Winograd's transform.
-    """
-
-    def __init__(self, conv: Conv, width: int) -> None:
-        tables = conv.tables
-        self.multiplier, self.shift = tables.multiplier[width - 1], tables.shift[width - 1]
-        self._bias, weight_zero = (
-            torch.from_numpy(table[width - 1].astype(np.float64))
-            for table in (tables.bias, tables.weight_zero)
-        )
-        self._step = 1 << (9 - width)
-        self._offset = (self._step // 2 - weight_zero).view(conv.groups, -1)
-        truncated = (conv.weights >> (8 - width)).reshape(conv.groups, len(conv.weights) // conv.groups, -1)
-        self._depthwise = conv.groups > 1 and conv.weights.shape[3] == 1
-        self.dtype = torch.int32 if self._depthwise else torch.float32
-        if self._depthwise:
-            levels = torch.from_numpy(truncated).double() * self._step + self._offset[..., None]
-            if levels.abs().sum(2).max() * 128 >= (1 << 31):
-                self.dtype = torch.int64
-            self._weights = levels.permute(2, 0, 1).to(self.dtype).contiguous()
-            return
-        groups, channels, taps = truncated.shape
-        # The extra channel, whose weights are all 1, computes Σ x in the same matrix product.
-        self._weights = torch.ones(groups, channels + 1, taps, dtype=torch.float32)
-        self._weights[:, :channels] = torch.from_numpy(truncated)
-        largest = int(np.abs(truncated).view(np.uint8).sum(2, dtype=np.int64).max())
-        self._taps_per_product = (
-            taps if max(largest, taps) * 128 <= FLOAT32_INTEGERS else FLOAT32_INTEGERS // (128 * 128)
-        )
-
-    def sums(self, patches: torch.Tensor) -> torch.Tensor:
-        """Returns the sums, as (N, H, W, C) in float64, for the patches that `windows` returns."""
-        if self._depthwise:
-            return self._tap_by_tap(patches).double().add_(self._bias)
-        rows = max(1, PATCH_ELEMENTS // patches[:, 0].numel())
-        strips = [self._multiply(strip) for strip in patches.split(rows, 1)]
-        return strips[0] if len(strips) == 1 else torch.cat(strips, 1)
-
-    def _tap_by_tap(self, patches: torch.Tensor) -> torch.Tensor:
-        """Computes a depthwise convolution, without its bias, in plain integers."""
-        sums = torch.zeros(*patches.shape[:3], *self._weights.shape[1:], dtype=self.dtype)
-        taps = (tap for row in patches.unbind(3) for tap in row.unbind(3))
-        for tap, weights in zip(taps, self._weights, strict=True):
-            sums.addcmul_(tap[..., None], weights)
-        return sums.flatten(3)
-
-    def _multiply(self, patches: torch.Tensor) -> torch.Tensor:
-        """Computes a dense or grouped convolution, with its bias, as matrix products."""
-        groups, _, taps = self._weights.shape
-        rows = patches.unflatten(5, (groups, -1)).movedim(5, 0).reshape(groups, -1, taps)
-        pieces = zip(
-            rows.split(self._taps_per_product, 2), self._weights.split(self._taps_per_product, 2), strict=True
-        )
-        products = functools.reduce(torch.Tensor.add_, ((x @ weights.mT).double() for x, weights in pieces))
-        products = products.transpose(0, 1)
-        sums = torch.add(self._bias.view(groups, -1), products[..., :-1], alpha=self._step)
-        return sums.addcmul_(products[..., -1:], self._offset).reshape(*patches.shape[:3], -1)
 
 
 def _scale(sums: torch.Tensor, multiplier: ArrayLike, shift: ArrayLike) -> torch.Tensor:
