@@ -11,7 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bitdial_spec.config import LOOKUP_SLOTS, Config
-from bitdial_spec.isa import SCRATCHPAD_BITS, TRACE_WORDS, Instruction, Opcode, Transfer, lookup_words
+from bitdial_spec.isa import (
+    SCRATCHPAD_BITS,
+    TRACE_WORDS,
+    Instruction,
+    Opcode,
+    Transfer,
+    lookup_words,
+    queue_of,
+    wait_fields,
+)
 
 from .ir import Axis, Block, Buffer, Piece
 
@@ -20,12 +29,6 @@ WORKING_ORIGIN = 1 << 40
 """A provisional address for working memory, which follows the program, whose length is not yet known."""
 TRACE_ORIGIN = 1 << 41
 """A provisional address for the trace records, which follow working memory."""
-
-
-def queue_of(instruction: Instruction) -> int:
-    if instruction.opcode == Opcode.COMPUTE:
-        return COMPUTES
-    return LOADS if instruction.opcode in (Opcode.LOAD, Opcode.LOAD_LOOKUP) else STORES
 
 
 class Repeat(NamedTuple):
@@ -225,7 +228,7 @@ class ProgramBuilder:
         self._counts[queue] += 1
         for space, words, writes in spans:
             (space.written if writes else space.read)[queue, words] = self._counts[queue]
-        fields.update(zip(("wait_loads", "wait_computes", "wait_stores"), waits.tolist(), strict=True))
+        fields.update(wait_fields(template, [*waits.tolist(), 0]))
         self._drafts.append((template, fields))
 
 

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from .config import Config
 from .fields import bit_fields, bits
 from .layers import ACCUMULATOR_BITS, MAX_SHIFT, MULTIPLIER_BITS, WEIGHT_ZERO_BITS
+from .layers.rows import OPERAND_BITS
 
 BLANK_SHIFT = MAX_SHIFT + 1
 """A channel with this shift only fills up a word. Its output is the instruction's `blank`."""
@@ -30,10 +31,18 @@ class TableEntry:
     )
 
 
-def pack_tables(**columns: ArrayLike) -> NDArray[np.uint64]:
-    """Returns packed table entries, given an array for each field of `TableEntry`. The arrays broadcast."""
+@dataclass(frozen=True, kw_only=True)
+class RowEntry:
+    """The row unit's constants for one channel, which take a word."""
+
+    gain: int = bits(OPERAND_BITS, "Multiplies the scaled value", signed=True)
+    offset: int = bits(OPERAND_BITS, "Added to the rounded product", signed=True)
+
+
+def pack_tables(record: type = TableEntry, /, **columns: ArrayLike) -> NDArray[np.uint64]:
+    """Returns packed table entries, given an array for each field of `record`. The arrays broadcast."""
     entries = np.zeros((), "<u8")
-    for field in bit_fields(TableEntry).values():
+    for field in bit_fields(record).values():
         masked = np.asarray(columns[field.name], np.int64) & field.mask
         entries = entries | (masked.astype("<u8") << np.uint64(field.offset))
     return entries

@@ -74,6 +74,7 @@ _MAP = [
     ("COMPUTES", "r", "Instructions that the compute queue has completed"),
     ("STORES", "r", "Instructions that the store queue has completed"),
     *((name.upper(), "r", f"The configuration's `{name}`") for name in CHOICES),
+    ("ROW_INSTRUCTIONS", "r", "Instructions that the row queue has completed"),
 ]
 
 REGISTERS: dict[str, Register] = {

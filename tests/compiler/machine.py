@@ -9,7 +9,7 @@ import numpy as np
 
 from bitdial_spec.config import LOOKUP_SLOTS
 from bitdial_spec.fields import bit_fields, unpack
-from bitdial_spec.isa import LOOKUP_SETS, Compute, Mode, Opcode, Transfer
+from bitdial_spec.isa import LOOKUP_SETS, Compute, Mode, Opcode, Transfer, waits_of
 from bitdial_spec.layers import CHANNEL_TABLES, FIXED_BITS, FRACTION_BITS
 from bitdial_spec.packing import BLANK_SHIFT, TableEntry
 
@@ -47,7 +47,7 @@ class Machine:
         self.widths = [widths[name] for name in image.width_layers]
         queues, done = [[], [], []], [0, 0, 0]
         for instruction in decode(image):
-            waits = instruction.wait_loads, instruction.wait_computes, instruction.wait_stores
+            waits = waits_of(instruction)[:3]
             assert all(wait <= len(queue) for wait, queue in zip(waits, queues, strict=True))
             queues[QUEUES[instruction.opcode]].append((instruction, waits))
         self.unwritten = []

@@ -29,7 +29,7 @@ REFUSALS = {
     "6 columns cannot be written 4 at a time": lambda: TreeCell(pairs=8, columns=6, per_write=4),
     "a word or a beat of the bus, not 128 bits": lambda: Prefetcher(Config(), width=128, depth=64),
     "32 or more, not 16": lambda: Prefetcher(Config(), width=64, depth=16),
-    "they end at bit 88 of 3 words": lambda: InstructionQueue(COMPUTE, 3),
+    "they end at bit 110 of 3 words": lambda: InstructionQueue(COMPUTE, 3),
     "states with different names": lambda: OneHot(Module(), "IDLE", "IDLE"),
     "this one is -1 cycles": lambda: delay(Module(), Signal(), -1),
     "terms must be a power of two": lambda: adder_tree(Module(), [Signal()] * 3, name="sum"),

@@ -102,7 +102,7 @@ def test_a_dead_link_is_an_error_and_the_same_or_a_new_connection_works_after_it
 def test_a_start_whose_acknowledgement_is_lost_starts_once(port, monkeypatch):
     """The program moves some words up by one, so a second run would show."""
     load = Transfer(opcode=Opcode.LOAD, memory=100, run=4)
-    core = select(port, [load, Transfer(opcode=Opcode.STORE, memory=101, run=4, wait_loads=1)])
+    core = select(port, [load, Transfer(opcode=Opcode.STORE, memory=101, run=4, wait_transfers=1)])
     port.write_memory(800, words := bytes(range(40)))
     feed, losses = FrameReader.feed, [3]
 
@@ -166,7 +166,7 @@ def test_long_bursts_fill_the_memorys_pins_while_the_host_reads_too(board, port)
     words = BOARD.config.scratchpad_words
     board.preload(1 << 16, data := random.Random(0).randbytes(8 * words))
     load = Transfer(opcode=Opcode.LOAD, memory=1 << 13, run=words)
-    core = select(port, [load, Transfer(opcode=Opcode.STORE, memory=1 << 20, run=words, wait_loads=1)])
+    core = select(port, [load, Transfer(opcode=Opcode.STORE, memory=1 << 20, run=words, wait_transfers=1)])
     assert 1.9 < 2 * len(data) / core.run(lambda computes: None)["CYCLES"] < 2
     port.write_registers(REGISTERS["CONTROL"].offset, [1])
     assert port.read_memory((1 << 23) + len(data) - 2048, 2048) == data[-2048:]
@@ -195,7 +195,7 @@ def test_the_sdram_notices_each_rule_that_a_slower_chip_would_have(stricter, rul
     scattered = {"memory": 1 << 10, "run": 1, "inner": 32}
     program = [
         Transfer(opcode=Opcode.STORE, memory_inner_step=512, **scattered),
-        Transfer(opcode=Opcode.LOAD, memory_inner_step=128, wait_stores=1, **scattered),
+        Transfer(opcode=Opcode.LOAD, memory_inner_step=128, wait_transfers=1, **scattered),
     ]
     chip = dataclasses.replace(BOARD.sdram, **stricter)
     with pytest.raises(bitdial.BitdialError, match=rule), VirtualBoard(BOARD, chip=chip) as board:

@@ -181,8 +181,8 @@ def _array(transport: Transport) -> str:
 def _copy(source: int, chip: int, target: int, words: int, *, earlier: int) -> list[Transfer]:
     """Returns instructions that copy through the scratchpad address `chip`, after `earlier` such copies."""
     return [
-        Transfer(opcode=Opcode.LOAD, memory=source, chip=chip, run=words, wait_stores=earlier),
-        Transfer(opcode=Opcode.STORE, memory=target, chip=chip, run=words, wait_loads=earlier + 1),
+        Transfer(opcode=Opcode.LOAD, memory=source, chip=chip, run=words, wait_transfers=earlier),
+        Transfer(opcode=Opcode.STORE, memory=target, chip=chip, run=words, wait_transfers=earlier + 1),
     ]
 
 

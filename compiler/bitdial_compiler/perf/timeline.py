@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from bitdial_spec.config import WORD_BYTES, Config
 from bitdial_spec.hardware import BEATS_IN_FLIGHT, BURSTS_IN_FLIGHT, URGENT_BYTES, queue_words
-from bitdial_spec.isa import LOOKUP_SETS, Compute, Instruction, Opcode, Transfer
+from bitdial_spec.isa import LOOKUP_SETS, Compute, Instruction, Opcode, Transfer, queue_of, waits_of
 from bitdial_spec.layers import CHANNEL_TABLES
 
-from ..codegen import COMPUTES, LOADS, STORES, queue_of
+from ..codegen import COMPUTES, LOADS, STORES
 from .instruction_cycles import (
     BURST_BYTES,
     DECODE_CYCLES,
@@ -242,12 +242,13 @@ class _CoreModel:
             if queue.ready < math.inf or len(queue.taken) == len(queue.dispatched):
                 continue
             head = queue.instructions[len(queue.taken)]
+            waits = waits_of(head)
             try:
                 queue.ready = max(
                     queue.dispatched[len(queue.taken)],
-                    loads.completed[head.wait_loads],
-                    computes.completed[head.wait_computes],
-                    stores.completed[head.wait_stores],
+                    loads.completed[waits[LOADS]],
+                    computes.completed[waits[COMPUTES]],
+                    stores.completed[waits[STORES]],
                 )
             except IndexError:
                 continue

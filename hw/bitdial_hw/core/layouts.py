@@ -7,7 +7,7 @@ from amaranth.utils import ceil_log2, exact_log2
 from bitdial_spec.config import LOOKUP_SLOTS, WORD_BYTES, Config
 from bitdial_spec.fields import bit_fields
 from bitdial_spec.hardware import BURST_BEATS
-from bitdial_spec.isa import COUNTER_BITS, LOOKUP_WORDS, MEMORY_BITS, Compute, Transfer
+from bitdial_spec.isa import COUNTER_BITS, LOOKUP_WORDS, MEMORY_BITS, QUEUES, Compute, Transfer
 from bitdial_spec.layers import CHANNEL_TABLES
 from bitdial_spec.packing import TableEntry
 
@@ -35,7 +35,7 @@ REQUANTIZATION = record_layout(
     Compute, "residual_multiplier", "offset", "low", "high", "lookup", "by_channel", "blank", "wide"
 )
 """The fields of a compute instruction that the output stage needs."""
-PROGRESS = data.StructLayout({"loads": COUNTER_BITS, "computes": COUNTER_BITS, "stores": COUNTER_BITS})
+PROGRESS = data.StructLayout(dict.fromkeys(QUEUES, COUNTER_BITS))
 """The number of instructions that each queue has completed."""
 LOOKUP_WRITE = data.StructLayout(
     {

@@ -52,8 +52,8 @@ class Core(wiring.Component):
         )
         m.submodules.dispatcher = dispatcher = haltable(Dispatcher(config))
         m.submodules.weight_fetcher = fetcher = haltable(WeightFetcher(config))
-        m.submodules.load_queue = loads = haltable(TransferQueue(config))
-        m.submodules.store_queue = stores = haltable(TransferQueue(config))
+        m.submodules.load_queue = loads = haltable(TransferQueue(config, other="stores"))
+        m.submodules.store_queue = stores = haltable(TransferQueue(config, other="loads"))
         m.submodules.scratchpad_port = scratchpad_port = haltable(ScratchpadPort(config))
         m.submodules.engine = engine = haltable(Engine(config, fast=self.fast))
 

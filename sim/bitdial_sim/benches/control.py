@@ -17,6 +17,7 @@ from bitdial_spec.isa import (
     Opcode,
     Transfer,
     encode,
+    wait_fields,
 )
 from bitdial_spec.registers import BASE_ALIGNMENT, REGISTERS, WIDTHS_OFFSET, Control, Fault, Status
 
@@ -28,7 +29,7 @@ WORDS = 2046
 PROGRAM = 1536
 WATCHDOG = 600
 LOAD = Transfer(opcode=Opcode.LOAD, run=40)
-STORE = Transfer(opcode=Opcode.STORE, memory=101, run=40, wait_loads=1)
+STORE = Transfer(opcode=Opcode.STORE, memory=101, run=40, wait_transfers=1)
 CONV = Compute(planes=2, tables=512, weights=1024, plane_words=CONFIG.block_bytes // WORD_BYTES, target=64)
 
 
@@ -174,7 +175,11 @@ def bus_errors(bus: BusTransport) -> None:
 def stalled_programs(bus: BusTransport) -> None:
     """The completion counters show where a program stuck. Trace records that are never stored stall it."""
     host = _Host(bus)
-    for stuck in replace(LOAD, wait_stores=1), replace(STORE, wait_computes=1), replace(CONV, wait_loads=2):
+    for stuck in (
+        replace(LOAD, wait_transfers=1),
+        replace(STORE, wait_computes=1),
+        replace(CONV, wait_loads=2),
+    ):
         host.start([LOAD, stuck])
         assert host.finish()[0] == Fault.STALLED
         assert host.get("LOADS", "COMPUTES", "STORES") == [1, 0, 0]
@@ -189,7 +194,7 @@ def soft_resets(bus: BusTransport) -> None:
     """With each channel held back in turn, the core stays busy until its bursts have ended."""
     host = _Host(bus)
     for channel in CHANNELS:
-        host.start([replace(transfer, run=300, inner=9, wait_loads=0) for transfer in (LOAD, STORE)])
+        host.start([replace(transfer, run=300, inner=9, wait_transfers=0) for transfer in (LOAD, STORE)])
         assert not bus.wait(int(bus.random.integers(100, 200)))
         bus.stalls[channel] = 1
         assert not bus.wait(150)
@@ -226,7 +231,7 @@ def _noise(random: np.random.Generator) -> Instruction:
     )
     instruction = kinds[random.integers(len(kinds))]
     record: type = type(instruction)
-    changes: dict[str, Any] = {"wait_loads": 0}
+    changes: dict[str, Any] = wait_fields(instruction, (0, 0, 0, 0))
     for name, field in bit_fields(record).items():
         if name != "opcode" and random.random() < (0.02 if name.startswith("wait") else 0.25):
             anything = int(random.integers(field.values.start, field.values.stop))

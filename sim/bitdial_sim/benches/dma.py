@@ -10,7 +10,7 @@ from bitdial_driver.registers import CoreRegisters
 from bitdial_hw.core.layouts import Layouts
 from bitdial_spec.config import WORD_BYTES
 from bitdial_spec.hardware import BURSTS_IN_FLIGHT
-from bitdial_spec.isa import MEMORY_BITS, SCRATCHPAD_BITS, Opcode, Transfer, encode
+from bitdial_spec.isa import MEMORY_BITS, SCRATCHPAD_BITS, Opcode, Transfer, encode, wait_fields
 from bitdial_spec.registers import REGISTERS, Control, Status
 
 from .bus import CHANNELS, BusTransport, bus_test
@@ -138,7 +138,7 @@ def _check(
     program: list[Transfer] = []
     for phase in [_load(SOURCE, 0, ARENA_WORDS)], *phases, [_store(DUMP, 0, ARENA_WORDS)]:
         loads = sum(transfer.opcode == Opcode.LOAD for transfer in program)
-        program += [replace(each, wait_loads=loads, wait_stores=len(program) - loads) for each in phase]
+        program += [replace(each, **wait_fields(each, (loads, 0, len(program) - loads, 0))) for each in phase]
     code = b"".join(map(encode, program))
     bus.write_memory(0, bus.random.bytes(END * WORD_BYTES))
     bus.write_memory(PROGRAM * WORD_BYTES, code)

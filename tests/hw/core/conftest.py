@@ -64,7 +64,7 @@ class Host:
         data = self.random.randbytes(800)
         self.write(0, data)
         load = Transfer(opcode=Opcode.LOAD, run=100)
-        store = Transfer(opcode=Opcode.STORE, wait_loads=1, memory=200, run=100)
+        store = Transfer(opcode=Opcode.STORE, wait_transfers=1, memory=200, run=100)
         assert self.run(load, store) == (Fault.NONE, 0)
         assert self.read(1600, 800) == data
         counts = [self[name] for name in ("LOADS", "COMPUTES", "STORES", "READ_BYTES", "WRITE_BYTES")]

@@ -126,7 +126,7 @@ def test_a_bus_error_in_the_very_last_burst_is_not_missed(host):
 
 @pytest.mark.parametrize(
     "stuck",
-    [replace(LOAD, wait_stores=1), replace(STORE, wait_computes=1), replace(CONV, wait_loads=2)],
+    [replace(LOAD, wait_transfers=1), replace(STORE, wait_computes=1), replace(CONV, wait_loads=2)],
     ids=["load", "store", "compute"],
 )
 def test_a_wait_that_never_ends(host, stuck):

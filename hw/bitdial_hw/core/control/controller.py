@@ -87,7 +87,7 @@ class Controller(wiring.Component):
 
         # This counts the instructions that have been dispatched and have not completed.
         unfinished = Signal(8)
-        completed = register(m, events.loads + events.computes + events.stores)
+        completed = register(m, events.loads + events.computes + (events.stores + events.rows))
         m.d.sync += unfinished.eq(Mux(self.halt, 0, unfinished + events.dispatched - completed))
         fault = self._fault(m, registers, events, clear=starting | abandoned)
         running = Signal()
@@ -168,7 +168,7 @@ class Controller(wiring.Component):
             m.d.sync += counter.eq(counter + step)
             with m.If(clear):
                 m.d.sync += counter.eq(0)
-            m.d.comb += getattr(registers, name).eq(counter)
+            m.d.comb += getattr(registers, "row_instructions" if name == "rows" else name).eq(counter)
             if name in PROGRESS.members:
                 m.d.comb += self.progress[name].eq(counter)
 

@@ -19,14 +19,14 @@ class InstructionQueue(wiring.Component):
     `head` fills at one word a cycle at most. So a field in an early word is there some cycles before `head`
     is valid, and values derived from it can be registered at no cost in time.
 
-    `released` has a bit for each of the waits on loads, computes and stores, and `all_released` combines
-    them. They can be trusted whenever `head` is valid.
+    `released` has a bit for each of the instruction's waits, and `all_released` combines them. They can be
+    trusted whenever `head` is valid. `transfers` names the queue that `wait_transfers` counts.
     """
 
     RELEASE_LATENCY = 2
     """The cycles from a change of `progress` to `all_released`."""
 
-    def __init__(self, layout: data.StructLayout, words: int) -> None:
+    def __init__(self, layout: data.StructLayout, words: int, *, transfers: str = "") -> None:
         waits = max(field.offset + field.width for name, field in layout if name.startswith("wait_"))
         if (words - self.RELEASE_LATENCY) * WORD_BITS < waits:
             raise BitdialError(
@@ -34,12 +34,14 @@ class InstructionQueue(wiring.Component):
                 f"but they end at bit {waits} of {words} words"
             )
         self.length = words
+        names = (name.removeprefix("wait_") for name, _ in layout if name.startswith("wait_"))
+        self.awaited = {name: transfers if name == "transfers" else name for name in names}
         super().__init__(
             {
                 "words": In(stream.Signature(WORD_BITS)),
                 "progress": In(PROGRESS),
                 "head": Out(stream.Signature(layout)),
-                "released": Out(data.StructLayout(dict.fromkeys(PROGRESS.members, 1))),
+                "released": Out(data.StructLayout(dict.fromkeys(self.awaited, 1))),
                 "all_released": Out(1),
             }
         )
@@ -63,9 +65,9 @@ class InstructionQueue(wiring.Component):
         with m.If(fires(queue.o) | fires(self.head)):
             m.d.sync += filling.eq(filling.rotate_left(1))
 
-        for name in PROGRESS.members:
+        for name, counter in self.awaited.items():
             met = register(
-                m, ~less(self.progress[name], self.head.payload[f"wait_{name}"]), name=f"{name}_reached"
+                m, ~less(self.progress[counter], self.head.payload[f"wait_{name}"]), name=f"{name}_reached"
             )
             m.d.comb += self.released[name].eq(met)
         all_reached = register(m, self.released.as_value().all())

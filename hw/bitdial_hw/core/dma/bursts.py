@@ -77,10 +77,13 @@ class Splitter(wiring.Component):
 
 
 class TransferQueue(wiring.Component):
-    """The load queue or the store queue. It turns each transfer into bursts, once its waits are over."""
+    """The load queue or the store queue. It turns each transfer into bursts, once its waits are over.
 
-    def __init__(self, config: Config) -> None:
-        self.config, self.layouts = config, Layouts(config)
+    `other` names the other of the two.
+    """
+
+    def __init__(self, config: Config, *, other: str) -> None:
+        self.config, self.layouts, self.other = config, Layouts(config), other
         super().__init__(
             {
                 "words": In(stream.Signature(WORD_BITS)),
@@ -91,7 +94,7 @@ class TransferQueue(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        m.submodules.queue = queue = InstructionQueue(TRANSFER, Transfer.WORDS)
+        m.submodules.queue = queue = InstructionQueue(TRANSFER, Transfer.WORDS, transfers=self.other)
         m.submodules.splitter = splitter = Splitter(self.config)
         wiring.connect(m, wiring.flipped(self.words), queue.words)
         wiring.connect(m, splitter.bursts, wiring.flipped(self.bursts))

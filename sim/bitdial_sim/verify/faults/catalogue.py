@@ -81,7 +81,7 @@ _TABLE = {
         ("another-widths-table", "(compute.planes - 1)[:3]", "7", _WIDTHS),
     ],
     "core/control/instruction_queue": [
-        ("wait-one-short", "self.progress[name]", "self.progress[name] + 1", _WITHHELD),
+        ("wait-one-short", "self.progress[counter]", "self.progress[counter] + 1", _WITHHELD),
     ],
     "core/dma/bursts": [
         ("burst-across-4-kib", "run.words_less_one[:bits] <= room", "1", "dma.page_boundaries"),
