@@ -22,7 +22,7 @@ from bitdial_spec.isa import (
     wait_fields,
 )
 
-from .ir import Axis, Block, Buffer, Piece
+from .ir import Axis, Block, Buffer, Loops, Piece, Sweep
 
 LOADS, COMPUTES, STORES = range(3)
 WORKING_ORIGIN = 1 << 40
@@ -135,6 +135,9 @@ class ProgramBuilder:
             "target_x_step": columns.target_step,
         }
 
+        if piece.vertical:
+            places |= {"source_y_step": columns.stride, "source_i_step": columns.dilation}
+
         def outputs(first: int, y_step: int, scale: int) -> tuple[int, int]:
             """Returns the range of words that the block covers in the target or in the residual."""
             across = (columns.positions - 1) * columns.target_step * scale // piece.scale
@@ -148,12 +151,15 @@ class ProgramBuilder:
             places |= {"residual": first, "residual_y_step": residual_y_step, "residual_x_step": x_step}
             accesses.append(_Access(self._chip, *outputs(first, residual_y_step, piece.residual_scale)))
 
+        if piece.vertical:
+            for name in "target", "residual":
+                y, x = f"{name}_y_step", f"{name}_x_step"
+                places |= {y: places.get(x, 0), x: places.get(y, 0)}
         fields = {name: value % (1 << SCRATCHPAD_BITS) for name, value in places.items()}
-        fields |= {"height": height, "width": columns.positions}
-        fields |= {"kernel_height": rows.taps, "kernel_width": columns.taps}
+        fields |= Loops.of(block, piece.sweep)._asdict()
         (top, bottom), (left, right) = rows.inside(), columns.inside(piece.read_words)
         if piece.source and top < bottom and left < right:
-            fields |= _padding_fields(rows, columns, piece.read_words)
+            fields |= _padding_fields(rows, columns, piece.read_words, piece.sweep)
             end = (block.samples - 1) * source.sample_step + (bottom - 1) * columns.extent + right
             # A stride can step over the first rows of this range, which then need not be on the chip.
             start = max(source_base + top * columns.extent + left, 0)
@@ -232,16 +238,27 @@ class ProgramBuilder:
         self._drafts.append((template, fields))
 
 
-def _padding_fields(rows: Axis, columns: Axis, read_words: int) -> dict[str, int]:
+def _padding_fields(rows: Axis, columns: Axis, read_words: int, sweep: Sweep | None) -> dict[str, int]:
     """Returns the fields by which the core tells a source's data from its padding.
 
     They count from the edge of what this instruction reads and not of the tensor, so that a tensor of any
     size fits them.
     """
+    if sweep and sweep.vertical:
+        # The axes change places. No window of such a piece is part data and part padding.
+        in_words = {
+            name: getattr(rows, name) * columns.extent for name in ("origin", "stride", "dilation", "extent")
+        }
+        rows, columns, read_words = columns, rows._replace(**in_words), columns.extent
+    x_step = columns.stride if columns.positions > 1 else 0
+    j_step = columns.dilation if columns.taps > 1 else 0
+    if sweep and j_step:
+        passes = sweep.passes(columns.taps)
+        x_step, j_step = sweep.spacing * j_step, passes[1][0] * j_step if passes[1:] else 0
     left, right = columns.inside(read_words)
     fields = {
-        "source_x_step": columns.stride if columns.positions > 1 else 0,
-        "source_j_step": columns.dilation if columns.taps > 1 else 0,
+        "source_x_step": x_step,
+        "source_j_step": j_step,
         "column": columns.origin - left,
         "row_words": right - left,
         "rows": 1,

@@ -17,11 +17,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from bitdial_spec.config import CHOICES
 from bitdial_spec.fields import bit_fields
 from bitdial_spec.isa import Compute, Mode
 
 INT32_BYTES = 4
 """The size of an int32 output."""
+SWEEP_TAPS = max(CHOICES["depthwise_taps"])
 type Integers = NDArray[np.int64]
 
 
@@ -123,6 +125,47 @@ class Block(NamedTuple):
         return self.samples * self.rows.positions * self.columns.positions
 
 
+class Sweep(NamedTuple):
+    """Has each pass of the depthwise engine take up to three taps, by moving along one axis of the kernel."""
+
+    vertical: bool = False
+    spacing: int = 1
+    """The taps of a pass are this many apart. With several positions, that is the kernel's stride."""
+
+    def passes(self, taps: int) -> list[range]:
+        """Returns which of the axis's taps each pass takes."""
+        if self.spacing > 1:
+            return [range(first, taps, self.spacing) for first in range(self.spacing)]
+        return [range(first, min(first + SWEEP_TAPS, taps)) for first in range(0, taps, SWEEP_TAPS)]
+
+    @property
+    def reorders(self) -> bool:
+        """Whether the taps are not taken row by row from left to right, so the kernel cannot be split."""
+        return self.vertical or self.spacing > 1
+
+
+class Loops(NamedTuple):
+    """The counts of a compute instruction's loops, under the names of its fields."""
+
+    height: int
+    width: int
+    kernel_height: int
+    kernel_width: int
+    taps: int = 1
+    last_taps: int = 1
+
+    @classmethod
+    def of(cls, block: Block, sweep: Sweep | None = None) -> Loops:
+        outer, inner = (
+            (block.columns, block.rows) if sweep and sweep.vertical else (block.rows, block.columns)
+        )
+        height = block.samples * outer.positions
+        if not sweep:
+            return cls(height, inner.positions, outer.taps, inner.taps)
+        passes = sweep.passes(inner.taps)
+        return cls(height, inner.positions, outer.taps, len(passes), len(passes[0]), len(passes[-1]))
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Piece:
     """One operation over a rectangle of output positions."""
@@ -137,6 +180,12 @@ class Piece:
     """A buffer in memory that is read as the weights. `operation.weights` is then an offset into it."""
     lookup: int | None = None
     """The address in memory of the lookup table, or of the set of them if `operation.by_channel`."""
+    sweep: Sweep | None = None
+
+    @property
+    def vertical(self) -> bool:
+        """Whether its passes move down the columns, and not along the rows."""
+        return bool(self.sweep and self.sweep.vertical)
 
     @property
     def scale(self) -> int:
@@ -213,7 +262,7 @@ class Piece:
             if whole > 1:
                 yield from self._shared_blocks(sample, whole, sample_words, depth)
             elif axes := self._within(start - base, end - base):
-                yield from split_into_blocks(sample, *axes, depth)
+                yield from split_into_blocks(sample, *axes, depth, self.vertical)
             sample += max(whole, 1)
 
     def _within(self, start: int, end: int) -> tuple[Axis, Axis] | None:
@@ -249,11 +298,11 @@ class Piece:
         """Returns the fewest blocks that cover several whole samples, since each block reads the weights."""
         rows, columns = self.rows, self.columns
         if stacked := self.stacked(samples, sample_words):
-            return split_into_blocks(first, stacked.rows, columns, depth)
+            return split_into_blocks(first, stacked.rows, columns, depth, self.vertical)
         # Otherwise either each sample has its own blocks, or a block takes the same row of several samples.
-        apart = split_into_blocks(0, rows, columns, depth)
+        apart = split_into_blocks(0, rows, columns, depth, self.vertical)
         across = ceil_div(samples, max(depth // columns.positions, 1)) * rows.positions
-        if columns.positions > depth or across >= samples * len(apart):
+        if self.vertical or columns.positions > depth or across >= samples * len(apart):
             return [block._replace(sample=first + n) for n in range(samples) for block in apart]
         return [
             Block(first + n, count, rows.part(y, 1), columns)
@@ -262,9 +311,12 @@ class Piece:
         ]
 
 
-def split_into_blocks(sample: int, rows: Axis, columns: Axis, depth: int) -> list[Block]:
-    """Cuts one sample's positions into the fewest rectangles that fit `depth` accumulators."""
-    height, width = _rectangle(rows.positions, columns.positions, depth)
+def split_into_blocks(sample: int, rows: Axis, columns: Axis, depth: int, tall: bool = False) -> list[Block]:
+    """Cuts one sample's positions into the fewest blocks, wide or `tall`, that fit `depth` accumulators."""
+    if tall:
+        width, height = _rectangle(columns.positions, rows.positions, depth)
+    else:
+        height, width = _rectangle(rows.positions, columns.positions, depth)
     return [
         Block(sample, 1, rows.part(*y), columns.part(*x))
         for y in even_parts(rows.positions, height)

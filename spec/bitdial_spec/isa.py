@@ -78,6 +78,12 @@ class Tail(IntFlag):
     """Half of a window, repeated twice. It comes before a quarter."""
 
 
+def chunk_copies(run: int, tail: int, banks: int) -> list[int]:
+    """Returns, for each chunk of a run, how many times it is repeated down the array's rows."""
+    whole = run // banks if tail else -(-run // banks)
+    return [1] * whole + [2] * bool(tail & Tail.HALF) + [4] * bool(tail & Tail.QUARTER)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Transfer:
     """Moves `outer` x `inner` runs of consecutive words between memory and the chip."""

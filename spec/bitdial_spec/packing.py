@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .config import Config
+from .config import WORD_BYTES, Config
 from .fields import bit_fields, bits
+from .isa import chunk_copies
 from .layers import ACCUMULATOR_BITS, MAX_SHIFT, MULTIPLIER_BITS, WEIGHT_ZERO_BITS
 from .layers.rows import OPERAND_BITS
 
@@ -63,10 +64,34 @@ def pack_planes(codes: NDArray[np.int8], config: Config, *, paired: bool = False
     A tile has `columns` channels and 8 planes. If `paired`, it has half as many of each, and every second
     plane is in the upper half of the columns.
     """
-    tiles, channels, passes, rows = codes.shape
-    assert (channels, rows) == (config.columns >> paired, config.rows)
+    tiles, _, passes, rows = codes.shape
+    assert rows == config.rows
+    return pack_runs(codes, config, paired=paired).reshape(tiles, -1, passes, config.block_bytes)
+
+
+def pack_runs(codes: NDArray[np.int8], config: Config, *, paired: bool, tail: int = 0) -> NDArray[np.uint8]:
+    """Returns (tiles, bytes) for codes of shape (tiles, channels, kernel positions, bytes of a run's chunks).
+
+    It packs as `pack_planes` does, but a run may end in the short chunks of `tail`. A chunk that is repeated
+    n times has a block only at every nth plane or pair. That block holds n planes in each half of the columns
+    if `paired`, and otherwise in all of them. The most significant is in the last rows.
+    """
+    tiles, channels, positions, length = codes.shape
+    assert channels == config.columns >> paired
+    chunks = chunk_copies(length // WORD_BYTES, tail, config.banks)
     digits = np.ascontiguousarray(codes.transpose(0, 2, 1, 3)).view(np.uint8) ^ np.uint8(0x80)
-    planes = np.stack([np.packbits(digits & (0x80 >> p), axis=-1, bitorder="little") for p in range(8)], 1)
-    if paired:
-        planes = np.concatenate([planes[:, 0::2], planes[:, 1::2]], axis=3)
-    return planes.reshape(tiles, -1, passes, config.block_bytes)
+    planes = [np.packbits(digits & (0x80 >> plane), axis=-1, bitorder="little") for plane in range(8)]
+    whole, halves = chunks.count(1), range(1 + paired)
+    steps = []
+    for step, top in enumerate(range(0, 8, 1 + paired)):
+        start = whole * config.banks
+        plain = np.concatenate([planes[top + half][..., :start] for half in halves], 2)
+        blocks = [plain.reshape(tiles, positions, config.columns, whole, config.banks).swapaxes(2, 3)]
+        for copies in chunks[whole:]:
+            rows = slice(start, start := start + config.banks // copies)
+            if step % copies == 0:
+                by_half = (planes[top + half * copies :][:copies] for half in halves)
+                stacked = [np.concatenate([plane[..., rows] for plane in own[::-1]], 3) for own in by_half]
+                blocks.append(np.concatenate(stacked, 2)[:, :, None])
+        steps.append(np.concatenate(blocks, 2).reshape(tiles, -1))
+    return np.concatenate(steps, 1)

@@ -93,29 +93,50 @@ class Machine:
         assert address * 8 % self.config.stream_bytes == 0 and address + words <= len(self.memory)
         return self.memory[address : address + words]
 
-    def windows(self, c, tile):
-        """Returns the source bytes that an instruction reads, as (height, width, passes, bytes)."""
-        words = -(-c.run // self.config.banks) * self.config.banks
-        y, x, i, j, k = np.ogrid[: c.height, : c.width, : c.kernel_height, : c.kernel_width, :words]
-        along = x * c.source_x_step + j * c.source_j_step + k
+    def windows(self, c, tile, words):
+        """Returns the source bytes that an instruction reads, as (height, width, kernel positions, bytes)."""
+        taps = [c.taps] * (c.kernel_width - 1) + [c.last_taps]
+        assert max(taps) <= (self.config.depthwise_taps if c.mode in (Mode.DEPTHWISE, Mode.SUM) else 1)
+        y, x, i, tap, k = np.ogrid[: c.height, : c.width, : c.kernel_height, : sum(taps), :words]
+        j, later = np.repeat(range(len(taps)), taps)[tap], np.concatenate(list(map(np.arange, taps)))[tap]
+        along = (x + later) * c.source_x_step + j * c.source_j_step + k
         row, column = c.row + y * c.row_stride + i * c.row_dilation, c.column + along
         real = (k < c.run) & (row >= 0) & (row < c.rows) & (column >= 0) & (column < c.row_words)
         address = c.source + tile * c.source_tile_step + y * c.source_y_step + i * c.source_i_step + along
         data = np.where(real[..., None], self.chip[address % len(self.chip)], np.int8(c.fill))
-        return data.reshape(c.height, c.width, -1, self.config.rows).astype(np.float64)
+        return data.reshape(c.height, c.width, -1, 8 * words).astype(np.float64)
+
+    def levels(self, c, address, width):
+        """Returns a CONV tile's levels, as (kernel positions, channels, bytes of a run's chunks)."""
+        config, positions, halves = self.config, c.kernel_height * c.kernel_width, 1 + c.paired
+        assert config.fold_planes or not c.tail
+        whole = (c.run + (0 if c.tail else config.banks - 1)) // config.banks
+        chunks = [1] * whole + [2] * (c.tail >> 1) + [4] * (c.tail & 1)
+        assert c.plane_words * 8 == whole * positions * config.block_bytes
+        assert not c.tail or c.tail_words * 8 == positions * config.block_bytes
+        levels = [0] * len(chunks)
+        for step in range(-(-width // halves)):
+            taken = [chunk for chunk, copies in enumerate(chunks) if step % copies == 0]
+            words = positions * len(taken) * config.block_bytes // 8
+            digits = np.unpackbits(self.fetch(address, words).view(np.uint8), bitorder="little") * 2.0 - 1
+            digits = digits.reshape(positions, len(taken), halves, config.columns // halves, config.rows)
+            address += words
+            for block, chunk in enumerate(taken):
+                copies = chunks[chunk]
+                for half, copy in np.ndindex(halves, copies):
+                    if (plane := step * halves + (half + 1) * copies - 1 - copy) < width:
+                        levels[chunk] += np.split(digits[:, block, half], copies, -1)[copy] * (128 >> plane)
+        return np.concatenate(levels, -1)
 
     def sums(self, c, tile, width, weight_zero):
-        config, x = self.config, self.windows(c, tile)
+        config = self.config
         weights, channels = c.weights + tile * c.weights_tile_step, len(weight_zero)
         if c.mode == Mode.CONV:
-            assert c.plane_words * 8 == x.shape[2] * config.block_bytes and not (c.resume or c.hold)
-            assert channels <= config.columns >> c.paired
-            data = self.fetch(weights, -(-width // (1 + c.paired)) * c.plane_words).view(np.uint8)
-            bits = np.unpackbits(data, bitorder="little")
-            bits = bits.reshape(-1, x.shape[2], 1 + c.paired, config.columns >> c.paired, config.rows)
-            digits = np.moveaxis(bits, 2, 1).reshape(-1, *bits.shape[1:2], *bits.shape[3:])[:width] * 2.0 - 1
-            levels = np.tensordot(128 >> np.arange(width), digits, 1)[:, :channels] - weight_zero[:, None]
+            assert not (c.resume or c.hold) and channels <= config.columns >> c.paired
+            levels = self.levels(c, weights, width)[:, :channels] - weight_zero[:, None]
+            x = self.windows(c, tile, levels.shape[2] // 8)
             return np.tensordot(x, levels, ((2, 3), (0, 2))).astype(np.int64)
+        x = self.windows(c, tile, config.banks)
         assert c.run <= config.tile_words and (c.tiles == 1 or not (c.resume or c.hold))
         x = x[..., :channels].astype(np.int64) - c.fill
         if c.mode == Mode.MAX:

@@ -135,11 +135,11 @@ def test_taps_are_unfolded_where_rows_would_idle(name, monkeypatch):
     shape, geometry, groups = UNFOLDED[name]
     s = Sketch()
     s.conv(s.input(*shape), *geometry, groups=groups)
-    model = s.model()
-    check(model, REFERENCE, batch=2)
-    cycles = estimate(compile_model(model, REFERENCE), model.widths(8)).cycles
+    model, config = s.model(), Config(fold_planes=False)
+    check(model, config, batch=2)
+    cycles = estimate(compile_model(model, config), model.widths(8)).cycles
     monkeypatch.setattr(im2col, "WORTHWHILE", 1e-9)
-    assert cycles < 0.9 * estimate(compile_model(model, REFERENCE), model.widths(8)).cycles
+    assert cycles < 0.9 * estimate(compile_model(model, config), model.widths(8)).cycles
 
 
 @pytest.mark.parametrize("geometry", [(5, 1, 2), (13, 1, 6), (5, 2, 1), (4, 1, 3, 2)])

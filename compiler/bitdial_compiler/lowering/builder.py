@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from bitdial_spec.config import WORD_BYTES, Config
 from bitdial_spec.isa import Compute
-from bitdial_spec.layers import ACCUMULATOR_BITS, FRACTION_BITS, Finish, Tensor, Window
+from bitdial_spec.layers import ACCUMULATOR_BITS, FRACTION_BITS, Conv, Finish, Tensor, Window
 from bitdial_spec.model import QuantizedModel
 from bitdial_spec.packing import BLANK_SHIFT, pack_lookup, pack_tables
 
@@ -27,6 +27,8 @@ from ..ir import (
     round_up,
 )
 from ..perf.instruction_cycles import BURST_BYTES
+from ..schedule.heuristic_cost import PLANNING_WIDTH
+from . import passes
 
 LARGEST_SUM = (1 << (ACCUMULATOR_BITS - 1)) - 1
 INT16_BYTES = 2
@@ -153,6 +155,7 @@ class Builder:
 
     def __init__(self, model: QuantizedModel, config: Config) -> None:
         self.config = config
+        self.prepared = tuple(model.prepared)
         self.values = {name: _value(name, tensor) for name, tensor in model.tensors.items()}
         self.stages: list[Stage] = []
         self.by_head: dict[tuple[Value, int], Value] = {}
@@ -185,6 +188,20 @@ class Builder:
             tile_words=tile_words,
             last_words=words - (len(tables) - 1) * tile_words,
             **fields,
+        )
+
+    def array_shape(self, conv: Conv, run: int, positions: int, pixels: int) -> passes.Shape:
+        """Describes one group of a convolution, if each output takes `positions` runs of `run` words."""
+        return passes.Shape(
+            run=run,
+            positions=positions,
+            words=ceil_div(len(conv.weights) // conv.groups, WORD_BYTES),
+            pixels=pixels,
+            widths=(*self.prepared, PLANNING_WIDTH),
+            pinned=conv.pinned,
+            residual=conv.finish.residual is not None,
+            item_bytes=self.values[conv.target].item_bytes,
+            only_paired=self.int16_residual(conv.finish),
         )
 
     def int16_residual(self, finish: Finish) -> bool:

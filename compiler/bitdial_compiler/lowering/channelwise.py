@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from bitdial_spec.config import WORD_BYTES, Config
+from bitdial_spec.config import WORD_BYTES
 from bitdial_spec.errors import BitdialError
 from bitdial_spec.hardware import SHORTEST_PASS
 from bitdial_spec.isa import Mode
@@ -15,6 +15,7 @@ from bitdial_spec.layers import AveragePool, Factor, Finish, Gate, MaxPool, Wind
 from ..ir import Axis, Piece, ceil_div
 from .builder import LARGEST_SUM, Builder, TableEntries, Value, pad_to, window_along, window_axes
 from .shuffle import UNITY, select_channels
+from .sweeps import quickest_parts, tap_order
 
 SEPARABLE = 0.8
 """A max pool is done one axis at a time only if that takes less than this fraction of the passes."""
@@ -30,57 +31,24 @@ def channelwise(
     weights: NDArray[np.int8] | None = None,
     **fields: int,
 ) -> list[Piece]:
-    """Returns the pieces that run a layer on the depthwise engine. `weights` is (taps, channels).
-
-    If a pixel has too few channels to fill the engine, and neighbouring pixels are adjacent in memory,
-    several pixels are folded into one wider pixel.
-    """
+    """Returns the pieces that run a layer on the depthwise engine. `weights` is (taps, channels)."""
     config = builder.config
-    rows, columns = axes
     words = entries.shape[1] // WORD_BYTES
-    fold = _fold(rows, columns, words, config)
-    folded = columns.positions // fold
-    wider = columns._replace(
-        positions=folded, stride=columns.stride * fold, target_step=columns.target_step * fold
-    )
     pieces = []
-    # One piece covers the folded pixels, and another any that are left over at the end of each row.
-    for repeats, axis in (fold, wider), (1, columns.part(folded * fold, columns.positions % fold)):
-        if not axis.positions:
-            continue
+    for repeats, rows, columns, sweep in quickest_parts(*axes, words, Mode(fields["mode"]), config):
         run = min(config.tile_words >> fields.get("int16_residual", 0), words * repeats)
         if weights is not None:
-            taps = pad_to(np.tile(pad_to(weights, 1, WORD_BYTES), repeats), 1, run * WORD_BYTES)
+            taps = pad_to(weights[tap_order(rows, columns, sweep)], 1, WORD_BYTES)
+            taps = pad_to(np.tile(taps, repeats), 1, run * WORD_BYTES)
             size = len(taps) * config.tile_words
             taps = pad_to(taps.reshape(len(taps), -1, run * WORD_BYTES), 2, config.columns)
             address = builder.constant(taps.transpose(1, 0, 2))
             fields |= {"weights": address, "plane_words": size, "weights_tile_step": size}
         operation = builder.operation(np.tile(entries, repeats), run, run=run, source_tile_step=run, **fields)
-        pieces.append(Piece(operation=operation, rows=rows, columns=axis, source=source.buffer))
-    return pieces
-
-
-def _fold(rows: Axis, columns: Axis, words: int, config: Config) -> int:
-    """Returns how many neighbouring pixels to fold into one, so that the layer takes the fewest cycles."""
-    if columns.stride != words:
-        return 1
-    table_cycles = config.columns * WORD_BYTES / config.memory_bytes_per_cycle
-    passes = rows.taps * columns.taps + 1
-
-    def cycles(fold: int) -> float:
-        parts = (fold, columns.positions // fold), (1, columns.positions % fold)
-        return sum(
-            ceil_div(words * repeats, config.tile_words)
-            * (passes * rows.positions * count + 2 * table_cycles)
-            for repeats, count in parts
-            if count
+        pieces.append(
+            Piece(operation=operation, rows=rows, columns=columns, source=source.buffer, sweep=sweep)
         )
-
-    # A 1-D signal is scheduled in lines of one folded pixel, so the fold must divide its length.
-    whole = columns.positions * columns.target_step == rows.target_step
-    folds = range(1, min(config.tile_words, columns.positions) + 1)
-    cuttable = (f for f in folds if f == 1 or (whole and columns.positions % f == 0))
-    return min(folds if rows.positions > 1 else cuttable, key=cycles)
+    return pieces
 
 
 def _pool(

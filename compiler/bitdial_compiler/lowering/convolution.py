@@ -5,17 +5,18 @@ import dataclasses
 import numpy as np
 from numpy.typing import NDArray
 
-from bitdial_spec.config import WORD_BYTES, Config
+from bitdial_spec.config import WORD_BYTES
 from bitdial_spec.errors import BitdialError
-from bitdial_spec.isa import Mode
+from bitdial_spec.isa import Mode, chunk_copies
 from bitdial_spec.layers import ACCUMULATOR_BITS, WIDTHS, Conv
-from bitdial_spec.packing import pack_planes
+from bitdial_spec.packing import pack_runs
 
 from ..ir import Integers, Piece, ceil_div, round_up
 from . import stem
 from .builder import BLANK_ENTRY, LARGEST_SUM, Builder, TableEntries, Value, pad_to, window_axes
 from .channelwise import channelwise
 from .im2col import ArrayOperands, array_operands, longest_run
+from .passes import Span, quickest
 from .shuffle import select_channels
 
 LONGEST_WINDOW = LARGEST_SUM // (128 * 255)
@@ -153,37 +154,40 @@ def _on_array(
     source, window, weights = operands
     group_words = ceil_div(weights.shape[3], WORD_BYTES)
     rows, columns, run = longest_run(*window_axes(source, target, window), group_words)
-    runs = pad_to(weights, 3, WORD_BYTES).reshape(len(weights), -1, run * WORD_BYTES)
-    codes = pad_to(runs, 2, config.rows).reshape(groups, len(weights) // groups, -1, config.rows)
-    passes = codes.shape[2]
-    if passes * config.rows > LONGEST_WINDOW:
-        raise BitdialError(
-            f"each output sums {passes * config.rows} products, padding included, "
-            f"and the accumulators can sum {LONGEST_WINDOW}"
-        )
+    runs = pad_to(weights, 3, WORD_BYTES).reshape(groups, len(weights) // groups, -1, run * WORD_BYTES)
+    runs, positions = pad_to(runs, 1, WORD_BYTES), runs.shape[2]
+    shape = builder.array_shape(conv, run, positions, rows.positions * columns.positions)
+    words, spans = shape.words, quickest(shape, config)[1]
 
-    # Rows of the array that only pad a block hold code 0 and read the zero point. They add a constant to the
-    # sum, which is taken out of the bias.
-    idle_rows = passes * config.rows - conv.weights[0].size
-    idle = idle_rows * source.zero_point * ((1 << DROPPED_BITS) - conv.tables.weight_zero)
-    entries = _entries(conv, -idle).pack(np.ones(len(weights), bool))[:, : len(weights)]
-    entries = pad_to(entries.reshape(len(WIDTHS), groups, -1), 2, WORD_BYTES, BLANK_ENTRY)
-    codes = pad_to(codes, 1, WORD_BYTES)
-    words = codes.shape[1] // WORD_BYTES
+    def piece(group: slice, span: Span) -> Piece:
+        """Returns the piece for some output words of some groups, with at least a tile for each group."""
+        chunks = chunk_copies(run, span.tail, config.banks)
+        length = sum(config.rows // copies for copies in chunks)
+        if positions * length > LONGEST_WINDOW:
+            raise BitdialError(
+                f"each output sums {positions * length} products, padding included, "
+                f"and the accumulators can sum {LONGEST_WINDOW}"
+            )
+        # Rows of the array that only pad a block hold code 0 and read the zero point. They add a constant to
+        # the sum, which is taken out of the bias.
+        idle_rows = positions * length - conv.weights[0].size
+        idle = idle_rows * source.zero_point * ((1 << DROPPED_BITS) - conv.tables.weight_zero)
+        entries = _entries(conv, -idle).pack(np.ones(len(weights), bool))[:, : len(weights)]
+        entries = pad_to(entries.reshape(len(WIDTHS), groups, -1), 2, WORD_BYTES, BLANK_ENTRY)
 
-    def piece(group: slice, first: int, last: int, paired: bool) -> Piece:
-        """Returns the piece for output words `first` to `last` of some groups, with a tile for each group."""
-        channels = slice(first * WORD_BYTES, last * WORD_BYTES)
-        tile = config.columns >> paired
-        tiles = pad_to(codes[group, channels], 1, tile).reshape(-1, tile, passes, config.rows)
-        planes = pack_planes(tiles, config, paired=paired)
+        channels, tile = slice(span.first * WORD_BYTES, span.last * WORD_BYTES), config.columns >> span.paired
+        tiles = pad_to(pad_to(runs[group, channels], 1, tile), 3, length).reshape(-1, tile, positions, length)
+        planes = pack_runs(tiles, config, paired=span.paired, tail=span.tail)
+        chunk_words = positions * config.block_bytes // WORD_BYTES
         operation = builder.operation(
             entries[:, group, channels].reshape(len(WIDTHS), -1),
-            min(tile // WORD_BYTES, last - first),
+            min(tile // WORD_BYTES, span.last - span.first),
             layer=index,
-            paired=paired,
+            paired=span.paired,
             weights=builder.constant(planes),
-            plane_words=planes[0, 0].size // WORD_BYTES,
+            plane_words=chunks.count(1) * chunk_words,
+            tail=span.tail,
+            tail_words=chunk_words if span.tail else 0,
             weights_tile_step=planes[0].size // WORD_BYTES,
             run=run,
             source_tile_step=group_words if group.stop - group.start > 1 else 0,
@@ -191,32 +195,11 @@ def _on_array(
         )
         moved = columns._replace(
             origin=columns.origin + group.start * group_words,
-            target=(group.start * words + first) * target.item_bytes,
+            target=(group.start * words + span.first) * target.item_bytes,
         )
         return Piece(operation=operation, rows=rows, columns=moved, source=source.buffer)
 
-    half, halved = config.tile_words // 2, builder.int16_residual(conv.finish)
-    if words <= config.tile_words >> halved and groups > 1:
-        return [piece(slice(0, groups), 0, words, words <= half)]
-    if halved or _pair_everything(conv, passes, target, config):
-        unpaired = 0
-    else:
-        unpaired = words - words % config.tile_words if words % config.tile_words <= half else words
-    spans = [span for span in ((0, unpaired, False), (unpaired, words, True)) if span[0] < span[1]]
-    return [piece(slice(group, group + 1), *span) for group in range(groups) for span in spans]
-
-
-def _pair_everything(conv: Conv, passes: int, target: Value, config: Config) -> bool:
-    """Returns whether to run the whole layer in half tiles, which take two planes in each pass.
-
-    The last pass of a whole tile is slowed down by the lanes, which keep up with a half tile. But a half tile
-    wastes a plane at odd bit widths, so it suits only layers of one pass and layers that stay at 8 bits.
-    """
-    weight_cycles = (config.block_bytes + config.columns * WORD_BYTES) / config.memory_bytes_per_cycle
-    return (
-        config.can_pair
-        and config.lanes < config.columns
-        and (passes == 1 or conv.pinned)
-        and not conv.finish.residual
-        and min(target.height * target.width, config.accumulator_depth) >= weight_cycles
-    )
+    if groups > 1 and words <= config.tile_words >> shape.only_paired:
+        paired = words <= config.tile_words // 2
+        return [piece(slice(0, groups), Span(0, words, paired, spans[0].tail))]
+    return [piece(slice(group, group + 1), span) for group in range(groups) for span in spans]

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bitdial_spec.config import WORD_BYTES, Config
+from bitdial_spec.config import WORD_BYTES
 from bitdial_spec.isa import Compute
 from bitdial_spec.layers import Conv, Finish, Window
 
 from ..ir import Axis, ceil_div, field_limit
 from ..perf.instruction_cycles import DRAIN_CYCLES, bandwidth
-from ..schedule.heuristic_cost import PLANNING_WIDTH
 from .builder import Builder, Value, pad_to, window_along, window_axes
+from .passes import quickest
 from .shuffle import select_bytes
 
 WORTHWHILE = 0.97
@@ -73,7 +73,7 @@ def array_operands(builder: Builder, conv: Conv, source: Value, target: Value) -
         for axes in ((False, False), (True, False), (False, True), (True, True))
         if not (axes[1] and groups > 1 and window.stride[1] > 1)
     ]
-    split = min(splits, key=lambda split: _cycles(split, conv, target, builder.config))
+    split = min(splits, key=lambda split: _cycles(builder, split, conv, target))
     taps, copy = math.prod(split.copied.kernel), split.copy
     if taps == 1:
         return ArrayOperands(source, window, weights)
@@ -107,14 +107,12 @@ def _split(conv: Conv, source: Value, target: Value, axes: tuple[bool, bool]) ->
     return _Split(copied, left, Value.new(f"{conv.source}, im2col", shape, source.zero_point))
 
 
-def _cycles(split: _Split, conv: Conv, target: Value, config: Config) -> float:
+def _cycles(builder: Builder, split: _Split, conv: Conv, target: Value) -> float:
     """Estimates a convolution's cycles with this split, including those of the copy."""
-    copy, taps = split.copy, math.prod(split.copied.kernel)
+    config, copy, taps = builder.config, split.copy, math.prod(split.copied.kernel)
     rows, columns, run = longest_run(*window_axes(copy, target, split.left), copy.pixel_words // conv.groups)
-    tiles = ceil_div(len(conv.weights) // conv.groups, config.columns >> config.can_pair) * conv.groups
-    planes = (8 if conv.pinned else PLANNING_WIDTH) / (1 + config.can_pair)
-    passes = rows.taps * columns.taps * ceil_div(run, config.banks) * tiles * planes
-    computing = passes * max(target.height * target.width, config.block_bytes / bandwidth(config))
+    shape = builder.array_shape(conv, run, rows.taps * columns.taps, target.height * target.width)
+    computing = conv.groups * quickest(shape, config)[0]
     if taps == 1:
         return computing
     if ROOM * (copy.row_words if copy.height > 1 else copy.pixel_words) > config.scratchpad_words:

@@ -51,7 +51,7 @@ def estimate(image: Image, widths: Mapping[str, int]) -> Estimate:
     """Predicts one run at the bit widths that `QuantizedModel.widths` returns. The byte counts are exact."""
     config, by_index = image.config, [widths[name] for name in image.width_layers]
     works = [
-        work(c, c.kernel_height * c.kernel_width, c.height * c.width, c.planes or by_index[c.layer], config)
+        work(c, c, c.planes or by_index[c.layer], config)
         for c in image.instructions
         if isinstance(c, Compute)
     ]

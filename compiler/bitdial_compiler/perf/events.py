@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from bitdial_spec.config import WORD_BYTES, Config
-from bitdial_spec.isa import Compute, Mode, Opcode, Transfer
+from bitdial_spec.isa import Compute, Mode, Opcode, Transfer, chunk_copies
 from bitdial_spec.layers import ACCUMULATOR_BITS
 
 from ..image import Image
-from ..ir import ceil_div, output_bytes
-from .instruction_cycles import beats_per_pixel, work
+from ..ir import output_bytes
+from .instruction_cycles import beats_per_pixel, kernel_taps, passes_per_position, work
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,15 +66,17 @@ def _transfer_events(transfer: Transfer, stores: bool) -> dict[str, int]:
 
 
 def _compute_events(operation: Compute, width: int, config: Config) -> dict[str, int]:
-    taps, pixels = operation.kernel_height * operation.kernel_width, operation.height * operation.width
+    positions, pixels = operation.kernel_height * operation.kernel_width, operation.height * operation.width
     conv = operation.mode == Mode.CONV
-    windows = operation.tiles * pixels * taps * (ceil_div(operation.run, config.banks) if conv else 1)
-    issued = windows * (ceil_div(width, 1 + operation.paired) if conv else 1)
+    chunks = len(chunk_copies(operation.run, operation.tail, config.banks))
+    windows = operation.tiles * pixels * kernel_taps(operation) * chunks
+    lead_ins = operation.height * (kernel_taps(operation) - positions)
+    issued = operation.tiles * (pixels * positions * passes_per_position(operation, width, config) + lead_ins)
     tiles = [operation.tile_words] * (operation.tiles - 1) + [operation.last_words]
     outputs = 0 if operation.hold else pixels * sum(tiles) * WORD_BYTES
     residual_bytes = bool(operation.residual_multiplier) + operation.int16_residual
     beats = sum(beats_per_pixel(operation, words, config) for words in tiles)
-    effort = work(operation, taps, pixels, width, config)
+    effort = work(operation, operation, width, config)
     streamed = effort.weight_bytes + effort.table_bytes
     return {
         # Each pixel's first beat is already counted in `issued`.

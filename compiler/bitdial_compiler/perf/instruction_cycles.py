@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from bitdial_spec.config import WORD_BYTES, Config
 from bitdial_spec.hardware import BEATS_IN_FLIGHT, BURST_BEATS, SHORTEST_PASS
-from bitdial_spec.isa import Compute, Mode
+from bitdial_spec.isa import Compute, Mode, chunk_copies
 
-from ..ir import ceil_div, output_bytes
+from ..ir import Loops, ceil_div, output_bytes
 
 BURST_BYTES = BURST_BEATS * WORD_BYTES
 """The longest burst on a 32-bit or 64-bit bus. Bursts end at multiples of it, so buffers start at one."""
@@ -27,43 +27,62 @@ DRAIN_CYCLES = 31
 class Work(NamedTuple):
     """The cycles and bytes that one compute instruction needs."""
 
-    cycles: int
+    cycles: float
     weight_bytes: int
     table_bytes: int
     opening_bytes: int
     """The bytes that must leave the weight FIFO before the first pass can start."""
-    closing_cycles: int
+    closing_cycles: float
     """The length of the last pass, during which the next instruction gets ready."""
     bank_conflict: bool
     """Whether the last pass writes the same bank in every cycle, which holds up loads and stores."""
 
 
-def work(operation: Compute, taps: int, pixels: int, width: int, config: Config) -> Work:
-    """Returns the work of an instruction whose kernel has `taps` positions, over this many output pixels.
+def passes_per_position(operation: Compute, width: int, config: Config) -> int:
+    """Returns the passes that a tile takes for each (i, j), at its own bit width or else this one."""
+    if operation.mode != Mode.CONV:
+        return 1
+    steps = ceil_div(operation.planes or width, 1 + operation.paired)
+    return sum(
+        ceil_div(steps, copies) for copies in chunk_copies(operation.run, operation.tail, config.banks)
+    )
+
+
+def kernel_taps(loops: Loops | Compute) -> int:
+    """Returns the number of positions in the kernel."""
+    return loops.kernel_height * ((loops.kernel_width - 1) * loops.taps + loops.last_taps)
+
+
+def work(operation: Compute, loops: Loops | Compute, width: int, config: Config) -> Work:
+    """Returns the work of an instruction with these loops.
 
     `width` is the bit width, which is used if the instruction leaves that to the WIDTHS registers.
     """
-    passes, pass_bytes = taps, config.columns if operation.mode == Mode.DEPTHWISE else 0
+    pixels, positions = loops.height * loops.width, loops.kernel_height * loops.kernel_width
+    passes = positions * passes_per_position(operation, width, config)
+    tap_bytes = config.columns if operation.mode == Mode.DEPTHWISE else 0
+    pass_bytes, tile_bytes = tap_bytes * loops.taps, tap_bytes * kernel_taps(loops)
     if operation.mode == Mode.CONV:
-        planes = ceil_div(operation.planes or width, 1 + operation.paired)
-        passes, pass_bytes = taps * planes * ceil_div(operation.run, config.banks), config.block_bytes
+        pass_bytes, tile_bytes = config.block_bytes, passes * config.block_bytes
+    # Each row of a pass takes a cycle more for every tap after the first.
+    lead_in = loops.height * (kernel_taps(loops) - positions) / positions
     # A table has a word for each channel, and a word of output has WORD_BYTES channels.
     table_bytes = operation.tile_words * WORD_BYTES * WORD_BYTES
 
-    def last_pass(words: int) -> int:
-        return max(pixels * beats_per_pixel(operation, words, config), SHORTEST_PASS)
+    def last_pass(words: int) -> float:
+        return max(pixels * beats_per_pixel(operation, words, config), SHORTEST_PASS) + lead_in
 
     def weight_cycles(size: int) -> int:
         return size // config.stream_bytes + SWAP_CYCLES
 
     # A pass lasts at least until the next pass's weights, and between tiles the next table, have arrived.
-    plain_pass = max(pixels, SHORTEST_PASS, weight_cycles(pass_bytes))
+    plain_pass = max(max(pixels, SHORTEST_PASS) + lead_in, weight_cycles(pass_bytes))
     between_tiles = max(last_pass(operation.tile_words), weight_cycles(pass_bytes + table_bytes))
     closing = last_pass(operation.last_words)
     writes_every_cycle = not operation.hold and beats_per_pixel(operation, operation.last_words, config) == 1
     return Work(
         cycles=operation.tiles * (passes - 1) * plain_pass + (operation.tiles - 1) * between_tiles + closing,
-        weight_bytes=operation.tiles * passes * pass_bytes,
+        weight_bytes=operation.tiles * tile_bytes,
         table_bytes=operation.tiles * table_bytes,
         opening_bytes=table_bytes + pass_bytes,
         closing_cycles=closing,

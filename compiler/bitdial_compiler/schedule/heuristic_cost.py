@@ -5,7 +5,7 @@ from typing import NamedTuple
 from bitdial_spec.config import WORD_BYTES, Config
 from bitdial_spec.isa import Compute
 
-from ..ir import Block, Piece
+from ..ir import Block, Loops, Piece
 from ..perf.instruction_cycles import DECODE_CYCLES, bandwidth, round_trip, work
 
 PLANNING_WIDTH = 4
@@ -24,8 +24,7 @@ class Price(NamedTuple):
 
 def block_price(piece: Piece, block: Block, pinned: bool, config: Config) -> Price:
     """Returns the cost of one compute instruction, which is limited by the array or by the memory."""
-    taps = block.rows.taps * block.columns.taps
-    effort = work(piece.operation, taps, block.pixels, 8 if pinned else PLANNING_WIDTH, config)
+    effort = work(piece.operation, Loops.of(block, piece.sweep), 8 if pinned else PLANNING_WIDTH, config)
     fetched = effort.weight_bytes + effort.table_bytes + Compute.WORDS * WORD_BYTES
     gap = max(effort.opening_bytes // config.stream_bytes + DECODE_CYCLES - effort.closing_cycles, 0)
     return Price(max(effort.cycles + gap, fetched / bandwidth(config)), fetched)

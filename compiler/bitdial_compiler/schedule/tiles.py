@@ -171,7 +171,7 @@ def _shrink(stage: Stage, piece: Piece, slots: int, config: Config) -> Tiling:
     while tiling.excess > 1:
         shape = tiling.shape
         names = ["rows", "columns", "tiles"]
-        if piece.operation.mode != Mode.CONV:
+        if piece.operation.mode != Mode.CONV and not (piece.sweep and piece.sweep.reorders):
             names.append("row_taps" if shape.row_taps > 1 else "column_taps")
         options = [
             price(shape._replace(**{name: size}))

@@ -19,6 +19,11 @@ TILE_SLOTS = 4
 the stage before its slot is overwritten.
 """
 
+QUARTERS = 4
+"""An array that folds planes has this many rows of cells. Each can hold another plane."""
+FOLD = data.StructLayout({"halves": 1, "quarters": 1})
+"""Says what a window repeats down the array's rows: half of itself, or a quarter if both bits are set."""
+
 
 def record_layout(record: type, *names: str) -> data.StructLayout:
     """Returns the layout of one of the specification's records, or of only the named fields."""
@@ -28,11 +33,23 @@ def record_layout(record: type, *names: str) -> data.StructLayout:
     )
 
 
+def unused_fields(config: Config) -> dict[str, int]:
+    """Returns the fields of a compute instruction that this core has no use for, with the values it assumes.
+
+    Replacing them by these constants is what removes an option's control logic from a core without it.
+    """
+    return (
+        ({} if config.fold_planes else {"tail": 0, "tail_words": 0})
+        | ({} if config.depthwise_taps > 1 else {"taps": 1, "last_taps": 1})
+        | ({} if config.transformers else {"int16": 0, "int16_residual": 0})
+    )
+
+
 TRANSFER = record_layout(Transfer)
 COMPUTE = record_layout(Compute)
 TABLE_ENTRY = record_layout(TableEntry)
 REQUANTIZATION = record_layout(
-    Compute, "residual_multiplier", "offset", "low", "high", "lookup", "by_channel", "blank", "wide"
+    Compute, "residual_multiplier", "offset", "low", "high", "lookup", "by_channel", "blank", "wide", "int16"
 )
 """The fields of a compute instruction that the output stage needs."""
 PROGRESS = data.StructLayout(dict.fromkeys(QUEUES, COUNTER_BITS))
@@ -56,6 +73,10 @@ class Layouts:
         self.address = exact_log2(config.scratchpad_words)
         self.burst_words = BURST_BEATS * self.stream_words
         self.column_sum = signed(exact_log2(config.rows) + 9)
+        # Each halving of a folded plane's sum adds a bit below the point.
+        self.fraction_bits = QUARTERS - 1 if config.fold_planes else 0
+        self.folded_sum = signed(self.column_sum.width + self.fraction_bits)
+        self.residual_bits = 16 if config.transformers else 8
         self.output_words = max(1, config.lanes // WORD_BYTES)
         self.groups = config.columns // config.lanes
 
@@ -95,15 +116,23 @@ class Layouts:
                 "data": self.stream_bits,
             }
         )
-        # What the accumulators do with each pixel of a pass.
+        # For each half of the columns, a bit for each row of cells but the last. It discards the sum down to
+        # that row, whose planes lie beyond the bit width.
+        self.discards = data.ArrayLayout(QUARTERS - 1, 2)
+        # What the array and the accumulators do with each pixel of a pass.
         self.operation = data.StructLayout(
             {
                 "conv": 1,
                 "max": 1,
-                "low_plane": 1,  # the upper half of the columns holds the next plane down; add it in
+                "fold": FOLD,
+                "discard": self.discards,
+                "low_plane": 1,  # the upper half of the columns holds the next planes down; add them in
+                "lead": 2,  # one bit for each earlier sample that an output of the depthwise filter includes
+                "unweighted": 1,  # those samples have the weight 1
                 "multiply": 1,  # add the multipliers' products, which in CONV is the weight zero's term
                 "clear": 1,  # start from 0, and not from the accumulator
                 "shift": 2,  # shift the accumulator right: by 1 to start a plane, by 2 for a pair
+                "early_shift": 1,  # shift the total right by 2 as it is written, for a step of four planes
                 "fill": signed(8),
             }
         )
@@ -111,13 +140,14 @@ class Layouts:
         self.pixel = data.StructLayout(
             {
                 "valid": 1,
+                "sample": 1,  # its window enters the depthwise filter, as do those that lead up to a row
                 "swap": 1,  # this is the first pixel of a pass, so switch to the new weights
                 "index": exact_log2(config.accumulator_depth),  # the address of the pixel's accumulators
                 "operation": self.operation,
             }
         )
         # One cycle of the output stage: which tile's constants, which group of `lanes` columns, and, for
-        # int32 outputs, which quarter of that group.
+        # int32 or int16 outputs, which quarter or half of that group.
         self.beat = data.StructLayout(
             {"slot": exact_log2(TILE_SLOTS), "group": exact_log2(self.groups), "quarter": 2}
         )

@@ -29,7 +29,7 @@ def events_layout(config: Config) -> data.StructLayout:
         {
             **dict.fromkeys(("dispatched", "finished", *PROGRESS.members), 1),
             **dict.fromkeys(("busy", "blocked", "empty", "trace_request", "beat_read", "word_sent"), 1),
-            "weight_bytes": range(config.block_bytes + 1),
+            "weight_bytes": range(2 * config.block_bytes),
         }
     )
 

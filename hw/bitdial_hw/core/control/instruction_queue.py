@@ -82,6 +82,11 @@ def plane_steps(compute: data.View) -> Value:
     return Mux(conv, steps, 1)[: len(compute.planes)]
 
 
+def short_chunks(compute: data.View, step: Value) -> Value:
+    """Returns how many of a run's short chunks have a pass at a plane, or pair, counted from the top."""
+    return (compute.tail[1] & ~step[0]) + (compute.tail[0] & (step[:2] == 0))
+
+
 def has_weights(compute: data.View) -> Value:
     """Returns whether the instruction's mode reads weights."""
     return (compute.mode == Mode.CONV) | (compute.mode == Mode.DEPTHWISE)

@@ -1,20 +1,20 @@
 """Reads the program and the weights ahead of their use."""
 
-from amaranth import Module, Mux, Signal, signed
+from amaranth import Const, Module, Mux, Signal, Value
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
 
 from bitdial_hw.lib.fsm import OneHot
-from bitdial_hw.lib.pipeline import register, require_power_of_two, state
+from bitdial_hw.lib.pipeline import register, require_power_of_two, select, state
 from bitdial_hw.lib.streams import Queue, fires
 from bitdial_spec.config import Config
 from bitdial_spec.errors import BitdialError
 from bitdial_spec.hardware import URGENT_BYTES
 from bitdial_spec.isa import MEMORY_BITS, Compute
 
-from ..control.instruction_queue import InstructionQueue, has_weights, plane_steps
-from ..layouts import COMPUTE, PROGRESS, WORD_BITS, WORD_SHIFT, Layouts
+from ..control.instruction_queue import InstructionQueue, has_weights, plane_steps, short_chunks
+from ..layouts import COMPUTE, PROGRESS, WORD_BITS, WORD_SHIFT, Layouts, unused_fields
 from .bursts import Splitter
 
 
@@ -92,23 +92,39 @@ class WeightFetcher(wiring.Component):
         m.submodules.queue = queue = InstructionQueue(COMPUTE, Compute.FETCH_WORDS)
         wiring.connect(m, wiring.flipped(self.words), queue.words)
         m.d.comb += queue.progress.eq(self.progress)
-        compute = queue.head.payload
+        compute = Signal(COMPUTE)
+        m.d.comb += compute.eq(queue.head.payload)
+        m.d.comb += [compute[name].eq(value) for name, value in unused_fields(self.config).items()]
 
         table = state(MEMORY_BITS, name="table_address")
         weights = state(MEMORY_BITS, name="tile_address")
         plane = state(MEMORY_BITS, name="plane_address")
-        stride = state(signed(len(compute.plane_words) + 1))
         tiles_left = state(len(compute.tiles))
-        planes = state(4, name="plane_number")
+        step = state(3, name="plane_step")
         offset = Mux(compute.per_width, (compute.planes - 1)[:3] << exact_log2(self.config.columns), 0)
         width_offset = register(m, offset)
-        plane_count = register(m, plane_steps(compute))
+        lowest_step = register(m, plane_steps(compute) - 1, 3)
         table_words_less_one = register(
             m, (compute.tile_words << WORD_SHIFT) - 1, exact_log2(self.config.columns)
         )
-        plane_words_less_one = register(m, compute.plane_words - 1, len(compute.plane_words))
+        # A plane has a size for each number of short chunks that have a pass at it.
+        sizes = [
+            register(
+                m,
+                compute.plane_words + count * compute.tail_words,
+                len(compute.plane_words) + 2,
+                name="plane_size",
+            )
+            for count in range(3)
+        ]
+        size = state(len(sizes[0]), name="step_words")
+        size_less_one = register(m, size - 1, len(size))
+        empty = register(m, size == 0)
 
-        fsm = OneHot(m, "IDLE", "WIDTH", "TABLE", "SEEK", "PLANE", "NEXT_TILE")
+        def size_at(step: Value) -> Value:
+            return select(short_chunks(compute, step), [*sizes, sizes[-1]])
+
+        fsm = OneHot(m, "IDLE", "WIDTH", "TABLE", "SEEK", "PLANE", "BACK", "NEXT_TILE")
         # Waits for an instruction and, if its weights are an activation, for the stores that write them.
         with fsm.state("IDLE"):
             m.d.sync += [table.eq(compute.tables), weights.eq(compute.weights), tiles_left.eq(compute.tiles)]
@@ -120,24 +136,29 @@ class WeightFetcher(wiring.Component):
             fsm.go("TABLE")
         # Asks for the tile's table.
         with fsm.state("TABLE"):
-            m.d.sync += [plane.eq(weights), stride.eq(compute.plane_words), planes.eq(1)]
+            m.d.sync += [plane.eq(weights), step.eq(0), size.eq(size_at(Const(0, 3)))]
             with m.If(self.runs.ready & has_weights(compute)):
                 fsm.go("SEEK")
             with m.Elif(self.runs.ready):
                 fsm.go("NEXT_TILE")
         # Steps forward, a plane a cycle, to the least significant plane in use. That saves a multiplier.
         with fsm.state("SEEK"):
-            with m.If(planes == plane_count):
-                m.d.sync += stride.eq(-stride)
+            with m.If(step == lowest_step):
                 fsm.go("PLANE")
             with m.Else():
-                m.d.sync += [plane.eq(plane + stride), planes.eq(planes + 1)]
-        # Asks for each plane in turn, stepping back towards the most significant.
+                m.d.sync += [plane.eq(plane + size), step.eq(step + 1), size.eq(size_at(step + 1))]
+        # Asks for a plane, unless no chunk has a pass at it.
         with fsm.state("PLANE"):
-            with m.If(self.runs.ready):
-                m.d.sync += [plane.eq(plane + stride), planes.eq(planes - 1)]
-                with m.If(planes == 1):
+            with m.If(self.runs.ready | empty):
+                m.d.sync += [step.eq(step - 1), size.eq(size_at(step - 1))]
+                with m.If(step == 0):
                     fsm.go("NEXT_TILE")
+                with m.Else():
+                    fsm.go("BACK")
+        # Steps back towards the most significant plane.
+        with fsm.state("BACK"):
+            m.d.sync += plane.eq(plane - size)
+            fsm.go("PLANE")
         # Moves on to the next tile, or to the next instruction after the last tile.
         with fsm.state("NEXT_TILE"):
             m.d.sync += [
@@ -155,10 +176,8 @@ class WeightFetcher(wiring.Component):
         odd = self.layouts.stream_words - 1
         wants_table = fsm["TABLE"]
         m.d.comb += [
-            self.runs.valid.eq(wants_table | fsm["PLANE"]),
+            self.runs.valid.eq(wants_table | (fsm["PLANE"] & ~empty)),
             self.runs.payload.memory.eq(Mux(wants_table, table, plane) & ~odd),
-            self.runs.payload.words_less_one.eq(
-                Mux(wants_table, table_words_less_one, plane_words_less_one) | odd
-            ),
+            self.runs.payload.words_less_one.eq(Mux(wants_table, table_words_less_one, size_less_one) | odd),
         ]
         return m

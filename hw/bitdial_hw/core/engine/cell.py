@@ -1,13 +1,13 @@
 """The array's cell, in three equivalent forms."""
 
-from amaranth import Cat, Const, Module, Mux, Signal, Value
+from amaranth import Cat, Const, Module, Mux, Signal, Value, signed
 from amaranth.lib import data, wiring
 from amaranth.lib.memory import Memory
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
 
 from bitdial_hw.lib.adders import Addition, Chosen, Negated, add
-from bitdial_hw.lib.pipeline import delay, register, require_power_of_two, split, state
+from bitdial_hw.lib.pipeline import delay, register, require_power_of_two, split, state, wire
 from bitdial_spec.config import Config
 from bitdial_spec.errors import BitdialError
 
@@ -30,6 +30,11 @@ def pack_terms(terms: list[Value]) -> list[Value]:
 
 def unpack_terms(words: list[Value]) -> list[Value]:
     return [field[:TERM_BITS] for word in words for field in split(word, FIELD_BITS)]
+
+
+def unbiased(total: Value) -> Value:
+    """Returns a sum of 2^n terms as a signed number. Their biases add up to the weight of its top bit."""
+    return Cat(total[:-1], ~total[-1]).as_signed()
 
 
 def _mask(bit: Value) -> Value:
@@ -69,14 +74,15 @@ class Cell(wiring.Component):
     """For each column, adds one term from each pair of rows to `above`: `a + b`, `a - b`, or the negative of
     either.
 
-    Terms have 256 added, which makes them and their negatives unsigned. `below` follows the terms by
-    `latency` cycles, and follows `above` by one.
+    Terms have 256 added, which makes them and their negatives unsigned. `above` and `below` have no such
+    bias, and are signed numbers of `bits` bits. `below` follows the terms by `latency` cycles, and follows
+    `above` by one.
 
     Weights are double-buffered. Write every column, `per_write` at a time, and raise `swap` in a later cycle.
     The new weights apply from the cycle after that.
     """
 
-    def __init__(self, *, pairs: int, columns: int, per_write: int) -> None:
+    def __init__(self, *, pairs: int, columns: int, per_write: int, bits: int = 15) -> None:
         require_power_of_two("a cell's number of pairs", pairs, least=FEWEST_PAIRS)
         if not 1 <= per_write <= columns or columns % per_write:
             raise BitdialError(f"a cell's {columns} columns cannot be written {per_write} at a time")
@@ -90,8 +96,8 @@ class Cell(wiring.Component):
                 "write": In(1),
                 "index": In(range(columns // per_write)),
                 "choices": In(choices_layout(pairs)).array(per_write),
-                "above": In(TERM_BITS + self.latency).array(columns),
-                "below": Out(TERM_BITS + self.latency + 1).array(columns),
+                "above": In(signed(bits)).array(columns),
+                "below": Out(signed(bits)).array(columns),
             }
         )
 
@@ -152,9 +158,8 @@ class TreeCell(Cell):
                     for index, (left, right, carry) in enumerate(operands)
                 ]
                 carries = carries[1::2]
-            m.d.comb += below.eq(
-                register(m, above + nodes[0] + carries[0], len(below), name=f"column_{column}_total")
-            )
+            total = above + unbiased(nodes[0]) + carries[0]
+            m.d.comb += below.eq(register(m, total, len(below), name=f"column_{column}_total"))
         return m
 
 
@@ -193,7 +198,8 @@ class CarryCell(Cell):
             ]
             nodes.append(state(len(below), name=f"column_{column}_total"))
             additions = [self._addition(pair, differ, signs, nodes) for pair in range(self.pairs - 1)]
-            additions.append(Negated(above, nodes[self.pairs // 2 - 1], signs[-1]))
+            own = wire(m, unbiased(nodes[self.pairs // 2 - 1]), len(below), name=f"column_{column}_own")
+            additions.append(Negated(above.as_unsigned(), own, signs[-1]))
             # The three adders of each four pairs share a carry chain, and all the higher adders share
             # another.
             for chain in (
@@ -242,7 +248,10 @@ class WordCell(Cell):
                 ]
                 for name in ("differ", "negate")
             )
-            carries = self._stored(m, sum(choices.negate), bank, f"carries_{position}")
+            # This also takes the terms' biases away, modulo the size of the top field.
+            bias = -self.pairs << (FIELDS * FIELD_BITS - FIELD_BITS + TERM_BITS - 1)
+            carried = sum(choices.negate) | bias % (1 << FIELDS * FIELD_BITS)
+            carries = self._stored(m, carried, bank, f"carries_{position}")
             for index, column in enumerate(range(position, self.columns, self.per_write)):
                 words = zip(self.sums, self.differences, differ, negate, strict=True)
                 # The mask `pick` selects the difference in place of the sum, and `invert` inverts the result.
@@ -250,7 +259,12 @@ class WordCell(Cell):
                 half = FIELDS * FIELD_BITS // 2
                 fields = register(m, sum(terms, carries[index]), 2 * half, name=f"column_{column}_fields")
                 halves = register(m, fields[:half] + fields[half:], half, name=f"column_{column}_halves")
-                total = register(m, halves[:FIELD_BITS] + halves[FIELD_BITS:], name=f"column_{column}_sum")
+                total = register(
+                    m,
+                    halves[:FIELD_BITS] + halves[FIELD_BITS:],
+                    signed(FIELD_BITS),
+                    name=f"column_{column}_sum",
+                )
                 below = self.below[column]
                 m.d.comb += below.eq(
                     register(

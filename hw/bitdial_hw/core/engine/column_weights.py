@@ -3,6 +3,7 @@
 from amaranth import Cat, Const, Module, Mux, signed
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
+from amaranth.utils import exact_log2
 
 from bitdial_hw.lib.adders import Negated, add
 from bitdial_hw.lib.pipeline import register, split, state, wire
@@ -19,7 +20,10 @@ LEVEL_BITS = 9
 class ColumnWeights(wiring.Component):
     """Outputs each column's `level - weight_zero`. New values apply from the cycle after `swap`.
 
-    A table sets the weight zero point and clears the level. Depthwise weights then set the level.
+    A table sets the weight zero point and clears the level. Depthwise weights then set the level, a tap at a
+    time. `factors[0]` are those of the latest tap, and `factors[n]` those of the tap n before it. `lead` has
+    a bit for each of those earlier taps: one without it gets the factor 0, and with `unweighted` the others
+    get 1. These two come with `swap`.
     """
 
     def __init__(self, config: Config) -> None:
@@ -28,7 +32,9 @@ class ColumnWeights(wiring.Component):
             {
                 "weights": In(Layouts(config).weights),
                 "swap": In(1),
-                "factors": Out(signed(FACTOR_BITS)).array(config.columns),
+                "lead": In(2),
+                "unweighted": In(1),
+                "factors": Out(signed(FACTOR_BITS)).array(config.depthwise_taps, config.columns),
             }
         )
 
@@ -44,8 +50,9 @@ class ColumnWeights(wiring.Component):
         # There is time for a register here, since `swap` never comes right after the weights.
         levels = [register(m, Mux(weights.table, 0, level), name="incoming_level") for level in levels]
         words = range(self.config.columns // len(levels))
+        place = weights.index[: exact_log2(len(words))]
         loads = [
-            register(m, weights.table | (weights.depthwise & (weights.index == word)), name="load_word")
+            register(m, weights.table | (weights.depthwise & (place == word)), name="load_word")
             for word in words
         ]
 
@@ -66,9 +73,18 @@ class ColumnWeights(wiring.Component):
             )
 
         following = add(m, differences, ecp5=self.config.ecp5_adders, share=2, name="difference")
-        for difference, factor in zip(following, self.factors, strict=True):
-            active = state(signed(FACTOR_BITS), name="active_factor")
-            with m.If(self.swap):
-                m.d.sync += active.eq(difference)
-            m.d.comb += factor.eq(active)
+        for column, difference in enumerate(following):
+            taps = [difference]
+            for wanted in self.lead[: self.config.depthwise_taps - 1]:
+                # Each new level pushes the earlier taps along.
+                earlier = state(FACTOR_BITS, name=f"earlier_factor_{column}")
+                with m.If(loads[column // len(levels)]):
+                    m.d.sync += earlier.eq(difference)
+                difference = earlier
+                taps.append(Mux(wanted & ~self.unweighted, earlier, wanted))
+            for tap, factors in zip(taps, self.factors, strict=True):
+                active = state(signed(FACTOR_BITS), name="active_factor")
+                with m.If(self.swap):
+                    m.d.sync += active.eq(tap)
+                m.d.comb += factors[column].eq(active)
         return m

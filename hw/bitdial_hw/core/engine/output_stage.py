@@ -30,8 +30,8 @@ class OutputStage(wiring.Component):
     """Requantizes `lanes` of a pixel's totals in each cycle, and outputs their bytes LATENCY cycles later.
 
     `beat` says which group of totals to take, and which tile's constants to use. For int32 outputs, a beat
-    covers a quarter of the group. With four lanes a beat is half a word, and `words` holds the last two
-    beats. A beat's `residuals` follow it by RESIDUAL_LAG cycles.
+    covers a quarter of the group, and for int16 a half. With four lanes a beat is half a word, and `words`
+    holds the last two beats. A beat's `residuals` follow it by RESIDUAL_LAG cycles.
 
     A tile's constants are written beforehand: its table arrives through `weights`, and `requantization` is
     stored at the same time.
@@ -49,7 +49,7 @@ class OutputStage(wiring.Component):
                 "lookup_write": In(LOOKUP_WRITE),
                 "beat": In(self.layouts.beat),
                 "totals": In(ACCUMULATOR).array(config.columns),
-                "residuals": In(8 * config.lanes),
+                "residuals": In(self.layouts.residual_bits * config.lanes),
                 "words": Out(WORD_BITS).array(self.layouts.output_words),
             }
         )
@@ -58,20 +58,20 @@ class OutputStage(wiring.Component):
         m = Module()
         lanes = self.config.lanes
         beats = [self.beat]
-        for _ in range(AT["fixed"]):
+        for _ in range(AT["code"]):
             beats.append(register(m, beats[-1]))
         requantization = self._requantization(m, beats)
         weights = register(m, self.weights)
         lookup_write = register(m, self.lookup_write)
 
-        codes, fixed_values = [], []
+        codes, fixed_values, int16s = [], [], []
         for index in range(lanes):
-            m.submodules[f"lane_{index}"] = lane = Requantizer()
+            m.submodules[f"lane_{index}"] = lane = Requantizer(residual_bits=self.layouts.residual_bits)
             m.d.comb += [
                 lane.total.eq(
                     register(m, select(self.beat.group, self.totals[index::lanes]), name=f"total_{index}")
                 ),
-                lane.residual.eq(self.residuals[8 * index : 8 * index + 8]),
+                lane.residual.eq(split(self.residuals, len(lane.residual))[index]),
             ]
             for name in ("bias", "multiplier", "shift"):
                 m.d.comb += getattr(lane, name).eq(
@@ -79,22 +79,34 @@ class OutputStage(wiring.Component):
                 )
             for name in ("residual_multiplier", "offset", "low", "high"):
                 m.d.comb += getattr(lane, name).eq(requantization[AT[name]][name])
-            codes.append(self._look_up(m, index, lane, requantization[AT["code"]], lookup_write))
+            blank = delay(m, lane.shift == BLANK_SHIFT, AT["code"] - AT["shift"], name=f"blank_{index}")
+            codes.append(self._look_up(m, index, lane, blank, requantization[AT["code"]], lookup_write))
+            int16s.append(Mux(blank, 0, Cat(lane.fraction, lane.code)))
             fixed_values.append(lane.fixed)
 
         quarter = beats[AT["fixed"]].quarter
         per_beat = lanes // INT32_BYTES
         int32s = [Signal(signed(32), name=f"int32_{index}") for index in range(per_beat)]
+        merging = PACK - self.config.transformers
         for index, value in enumerate(int32s):
             m.d.comb += value.eq(
                 delay_line(
                     m,
                     select(quarter, fixed_values[index::per_beat]),
-                    PACK - AT["fixed"],
+                    merging - AT["fixed"],
                     name=f"int32_{index}",
                 )
             )
-        chosen = Mux(requantization[PACK].wide, Cat(int32s), Cat(codes))
+        long_values, is_long = Cat(int32s), requantization[PACK].wide
+        if self.config.transformers:
+            half = register(
+                m, select(beats[AT["code"]].quarter, split(Cat(int16s), 8 * lanes)), name="int16s"
+            )
+            long_values = register(
+                m, Mux(requantization[merging].wide, long_values, half), name="long_values"
+            )
+            is_long = register(m, requantization[merging].wide | requantization[merging].int16)
+        chosen = Mux(is_long, long_values, Cat(codes))
         if lanes < WORD_BITS // 8:
             latest = register(m, chosen, name="half_word")
             m.d.comb += self.words[0].eq(Cat(register(m, latest), latest))
@@ -139,7 +151,7 @@ class OutputStage(wiring.Component):
         return read.data
 
     def _look_up(
-        self, m: Module, index: int, lane: Requantizer, requantization: Value, update: Value
+        self, m: Module, index: int, lane: Requantizer, blank: Value, requantization: Value, update: Value
     ) -> Value:
         """Returns a lane's final code in the stage PACK: a table's entry, `blank`, or the code itself.
 
@@ -147,7 +159,6 @@ class OutputStage(wiring.Component):
         and lets a set be written as quickly as a single table.
         """
         code = lane.code
-        blank = delay(m, lane.shift == BLANK_SHIFT, AT["code"] - AT["shift"], name=f"blank_{index}")
         low_bits = lane.multiplier[: exact_log2(CHANNEL_TABLES)]
         low_bits = delay(m, low_bits, AT["code"] - AT["multiplier"], name=f"multiplier_low_{index}")
         table = delay(

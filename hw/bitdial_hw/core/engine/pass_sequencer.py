@@ -7,17 +7,28 @@ from amaranth.utils import exact_log2
 
 from bitdial_hw.lib.fsm import OneHot
 from bitdial_hw.lib.loop_nest import LoopNest
-from bitdial_hw.lib.pipeline import register, state
+from bitdial_hw.lib.pipeline import register, select, state
 from bitdial_hw.lib.streams import fires
 from bitdial_spec.config import WORD_BYTES, Config
 from bitdial_spec.isa import Compute, Mode
 
-from ..control.instruction_queue import has_weights, plane_steps
-from ..layouts import COMPUTE, REQUANTIZATION, TILE_SLOTS, WORD_SHIFT, Layouts, record_layout
+from ..control.instruction_queue import has_weights
+from ..layouts import (
+    COMPUTE,
+    QUARTERS,
+    REQUANTIZATION,
+    TILE_SLOTS,
+    WORD_SHIFT,
+    Layouts,
+    record_layout,
+    unused_fields,
+)
+from .plane_steps import PlaneSteps
 
 COPIED = (
     *("height", "width", "source_y_step", "source_x_step", "row_words", "rows", "row_stride"),
-    *("target_y_step", "target_x_step", "residual_y_step", "residual_x_step", "wide"),
+    *("target_y_step", "target_x_step", "residual_y_step", "residual_x_step"),
+    *("wide", "int16", "int16_residual"),
 )
 """The instruction's fields that the pixel walker gets unchanged."""
 CHUNK, KERNEL_COLUMN, KERNEL_ROW, PLANE, TILE = range(5)
@@ -59,6 +70,7 @@ class PassSequencer(wiring.Component):
 
     def __init__(self, config: Config) -> None:
         self.config, self.layouts = config, Layouts(config)
+        self.compute = Signal(COMPUTE, name="compute")
         super().__init__(
             {
                 "instructions": In(stream.Signature(COMPUTE)),
@@ -73,30 +85,39 @@ class PassSequencer(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        compute, config = self.instructions.payload, self.config
+        compute, config = self.compute, self.config
+        m.d.comb += compute.eq(self.instructions.payload)
+        m.d.comb += [compute[name].eq(value) for name, value in unused_fields(config).items()]
         conv = register(m, compute.mode == Mode.CONV)
-        chunks = register(m, (compute.run + config.banks - 1)[exact_log2(config.banks) :])
-        planes = register(m, plane_steps(compute))
-        counts = {
-            "chunk": chunks,
-            "kernel_column": compute.kernel_width,
-            "kernel_row": compute.kernel_height,
-            "plane": planes,
-            "tile": compute.tiles,
-        }
         restart = Signal()
         advance = Signal()
+        steps = PlaneSteps(m, compute, config)
+        counts = {
+            "chunk": steps.chunks,
+            "kernel_column": compute.kernel_width,
+            "kernel_row": compute.kernel_height,
+            "plane": steps.count,
+            "tile": compute.tiles,
+        }
         nest = LoopNest(m, counts, restart=restart, advance=advance)
+        steps.follow(restart, advance, nest.ending(PLANE), nest.last[PLANE])
+        taps = Mux(nest.last[KERNEL_COLUMN], compute.last_taps, compute.taps)
 
         index = Signal(range(config.columns), name="word_index")
         slot = Signal(range(TILE_SLOTS))
         # A table has a word for each channel of the tile. These are the last indices of the stream's items.
         table_words = compute.tile_words << WORD_SHIFT
         table_end = register(m, (table_words >> exact_log2(self.layouts.stream_words)) - 1, len(index))
-        weights_end = Mux(
-            conv, config.block_bytes // config.stream_bytes, config.columns // config.stream_bytes
-        )
-        weights_end = register(m, weights_end - 1, len(index))
+        item_bits = exact_log2(config.stream_bytes)
+        weights_end = [
+            register(
+                m,
+                (Mux(conv, config.block_bytes, count * config.columns) >> item_bits) - 1,
+                len(index),
+                name="weights_end",
+            )
+            for count in (compute.taps, compute.last_taps)
+        ]
         weighted = register(m, has_weights(compute))
 
         word = Signal(self.layouts.weights)
@@ -133,7 +154,7 @@ class PassSequencer(wiring.Component):
         with fsm.state("WEIGHTS"):
             with m.If(weighted):
                 m.d.comb += Cat(word.block, word.depthwise).eq(Mux(self.stream.valid, Cat(conv, ~conv), 0))
-                send(weights_end, "OFFER")
+                send(select(nest.last[KERNEL_COLUMN], weights_end), "OFFER")
             with m.Else():
                 fsm.go("OFFER")
         # Offers the pass to the pixel walker, once the instruction's waits are over.
@@ -155,9 +176,12 @@ class PassSequencer(wiring.Component):
 
         next_pass = Signal.like(self.passes.payload)
         self._place(m, next_pass, nest)
-        self._operate(m, next_pass.operation, nest, conv, restart, advance)
+        self._operate(m, next_pass.operation, nest, steps, conv, restart, advance)
+        self._fold(m, next_pass.operation, nest, steps)
         self._emit(m, next_pass, nest)
         m.d.comb += [
+            next_pass.operation.lead.eq(Cat(taps[1], taps.all())),
+            next_pass.operation.unweighted.eq(~weighted),
             next_pass.slot.eq(slot),
             next_pass.has_weights.eq(weighted),
             self.passes.payload.eq(register(m, next_pass)),
@@ -167,8 +191,12 @@ class PassSequencer(wiring.Component):
 
     def _place(self, m: Module, next_pass: data.View, nest: LoopNest) -> None:
         """Works out where the pass's first pixel reads and writes."""
-        compute, address = self.instructions.payload, self.layouts.address
-        chunk = nest.offset(CHUNK, self.config.banks, len(compute.run), name="chunk_start")
+        compute, address, banks = self.compute, self.layouts.address, self.config.banks
+        # Only a quarter chunk can follow a short chunk, and that is then a half.
+        step = Mux(next_pass.operation.fold.halves, banks // 2, banks)
+        chunk = nest.offset(
+            CHUNK, register(m, step, name="chunk_words"), len(compute.run), name="chunk_start"
+        )
         along = register(
             m,
             chunk
@@ -194,15 +222,22 @@ class PassSequencer(wiring.Component):
                 )
             ),
             next_pass.in_run.eq(Cat(left[4:].any() | (left[:4] > word) for word in range(self.config.banks))),
-            next_pass.target.eq(compute.target + Mux(compute.wide, channel << 2, channel)),
-            next_pass.residual.eq(compute.residual + channel),
+            next_pass.target.eq(compute.target + _written(compute, channel)),
+            next_pass.residual.eq(compute.residual + Mux(compute.int16_residual, channel << 1, channel)),
         ]
 
     def _operate(
-        self, m: Module, operation: data.View, nest: LoopNest, conv: Value, restart: Value, advance: Value
+        self,
+        m: Module,
+        operation: data.View,
+        nest: LoopNest,
+        steps: PlaneSteps,
+        conv: Value,
+        restart: Value,
+        advance: Value,
     ) -> None:
         """Works out what the accumulators do in the pass."""
-        compute = self.instructions.payload
+        compute = self.compute
         starts_plane = state(1)
         first_plane = state(1)
         with m.If(restart | advance):
@@ -212,23 +247,51 @@ class PassSequencer(wiring.Component):
         m.d.comb += [
             operation.conv.eq(conv),
             operation.max.eq(compute.mode == Mode.MAX),
-            # At an odd bit width, the first pair of planes uses only its more significant plane.
-            operation.low_plane.eq(compute.paired & ~(first_plane & compute.planes[0])),
             # In CONV, the weight zero point's term is added once, with the top plane.
             operation.multiply.eq(nest.last[PLANE]),
             operation.clear.eq(starts_plane & first_plane & ~compute.resume),
-            operation.shift.eq(Mux(starts_plane & conv, Mux(compute.paired, 2, 1), 0)),
+            operation.shift.eq(Mux(starts_plane & conv, Mux(steps.planes[0], 1, 2), 0)),
+            operation.early_shift.eq(nest.ending(PLANE) & ~nest.last[PLANE] & steps.planes[2]),
             operation.fill.eq(compute.fill),
         ]
 
+    def _fold(self, m: Module, operation: data.View, nest: LoopNest, steps: PlaneSteps) -> None:
+        """Works out which planes the pass holds, and which of those lie beyond the bit width."""
+        compute = self.compute
+        fold = Signal.like(operation.fold, name="chunk_fold")
+        if self.config.fold_planes:
+            number = nest.offset(CHUNK, 1, len(steps.whole), name="chunk_number")
+            short = register(m, number >= steps.whole)
+            half = register(m, compute.tail[1] & (number == steps.whole))
+            m.d.comb += [fold.halves.eq(short), fold.quarters.eq(short & ~half)]
+        left = steps.planes_left
+
+        def beyond(plane: int) -> Value:
+            return left <= plane
+
+        m.d.comb += [
+            operation.fold.eq(fold),
+            operation.low_plane.eq(
+                compute.paired & ~Mux(fold.quarters, beyond(4), Mux(fold.halves, beyond(2), beyond(1)))
+            ),
+        ]
+        # The rows hold a pass's planes from the least significant down to the most.
+        for upper, discards in enumerate(operation.discard):
+            later = compute.paired & upper
+            for row, discard in enumerate(Value.cast(discards)):
+                plane = QUARTERS - 1 - row
+                in_quarters = Mux(later, beyond(plane + 4), beyond(plane))
+                in_halves = fold.halves & Mux(later, beyond(3), beyond(1)) if 2 * plane == QUARTERS else 0
+                m.d.comb += discard.eq(Mux(fold.quarters, in_quarters, in_halves))
+
     def _emit(self, m: Module, next_pass: data.View, nest: LoopNest) -> None:
         """Works out what the pass sends to the output stage. Only a tile's last pass sends anything."""
-        compute, lanes = self.instructions.payload, self.config.lanes
+        compute, lanes = self.compute, self.config.lanes
         emits = nest.ending(TILE) & ~compute.hold
         words = Mux(nest.last[TILE], compute.last_words, compute.tile_words)
         words = register(
             m,
-            Mux(emits, Mux(compute.wide, words << 2, words), 0),
+            Mux(emits, _written(compute, words), 0),
             len(next_pass.output_words),
             name="output_words",
         )
@@ -244,3 +307,8 @@ class PassSequencer(wiring.Component):
             next_pass.last.eq(nest.ending()),
             next_pass.trace.eq(nest.ending() & compute.trace),
         ]
+
+
+def _written(compute: data.View, words: Value) -> Value:
+    """Returns the words that outputs take, given how many they would take as int8."""
+    return Mux(compute.wide, words << 2, Mux(compute.int16, words << 1, words))

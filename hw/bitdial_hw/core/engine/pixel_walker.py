@@ -6,28 +6,31 @@ from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
 
 from bitdial_hw.lib.loop_nest import LoopNest
-from bitdial_hw.lib.pipeline import delay, register, state
+from bitdial_hw.lib.pipeline import delay, register, select, split, state
 from bitdial_hw.lib.streams import fires
 from bitdial_spec.config import WORD_BYTES, Config
 from bitdial_spec.hardware import SHORTEST_PASS
 
-from ..layouts import WORD_SHIFT, Layouts
+from ..layouts import QUARTERS, WORD_SHIFT, Layouts
 from .pass_sequencer import pass_layout
+from .scratchpad import repeated
 
-BEAT, X, Y = range(3)
+X, Y = range(2)
 """The loops, from the innermost out."""
 
 
 class PixelWalker(wiring.Component):
     """Issues the pixels of a pass, and leaves no gap between passes. Its outputs start the engine's pipeline.
 
-    A pixel takes one cycle, or in a tile's last pass one cycle for each beat of output. Nothing downstream
-    can stall, so what is issued here carries all that the later stages need. The outputs all belong to the
-    same cycle, except `keep`, which follows by KEEP_LAG cycles.
+    A pixel takes one cycle, or in a tile's last pass one cycle for each beat of output. If a pass has
+    several taps, each row starts with a lead-in: a cycle for each sample before the first pixel's last.
+
+    Nothing downstream can stall, so what is issued here carries all that the later stages need. The outputs
+    all belong to the same cycle, except `keep`, which follows by KEEP_LAG cycles.
     """
 
-    KEEP_LAG = 3
-    """`keep` takes a cycle each to measure the distances to the row's ends, clip them, and compare them."""
+    KEEP_LAG = 4
+    """`keep` takes a cycle each to measure the distances to the row's ends, and to clip, compare and fold."""
     RESIDUAL_BEAT = 1
     """The beat of a pixel in which its residual is read. Beat 0 reads its window."""
 
@@ -40,6 +43,7 @@ class PixelWalker(wiring.Component):
                 "window_address": Out(self.layouts.address),
                 "keep": Out(config.banks),
                 "reads_residual": Out(1),
+                "int16_residual": Out(1),
                 "pixel": Out(self.layouts.pixel),
                 "beat": Out(self.layouts.beat),
                 "output_address": Out(self.layouts.address),
@@ -56,21 +60,28 @@ class PixelWalker(wiring.Component):
         current = state(incoming.shape())
         busy = Signal(name="in_pass")
         free = Signal()
+        completes = state(1, name="completes_pixel")
         nest = LoopNest(
             m,
-            {"beat": current.beats, "x": current.width, "y": current.height},
+            {"x": current.width, "y": current.height},
             restart=free,
-            advance=busy,
-            next_counts=[incoming.beats, incoming.width, incoming.height],
+            advance=completes,
+            next_counts=[incoming.width, incoming.height],
         )
+        ending = busy & completes & nest.ending()
+        beat, leading = self._cycles(m, current, free, completes, nest.last[X])
         # A one moves through this shift register when a pass starts, and lets the next start when it leaves.
+        # It waits during lead-ins, or a pixel could follow itself too closely in a pass with a shorter one.
         started = Signal(SHORTEST_PASS - 1)
         may_start = Signal(init=1)
-        m.d.comb += [free.eq(~busy | nest.ending()), self.passes.ready.eq(free & may_start)]
-        m.d.sync += [
-            started.eq(Cat(fires(self.passes), started)),
-            may_start.eq(~fires(self.passes) & (may_start | started[-1])),
-        ]
+        moves = ~(busy & leading)
+        m.d.comb += [free.eq(~busy | ending), self.passes.ready.eq(free & may_start)]
+        with m.If(moves):
+            m.d.sync += [
+                started.eq(Cat(fires(self.passes), started)),
+                may_start.eq(~fires(self.passes) & (may_start | started[-1])),
+            ]
+        first_cycle = delay(m, fires(self.passes), 1, reset=True, name="pass_taken")
         with m.If(free):
             m.d.sync += [current.eq(incoming), busy.eq(fires(self.passes))]
 
@@ -83,13 +94,16 @@ class PixelWalker(wiring.Component):
                 else nest.offset(X, current[f"{name}_x_step"], width, name=f"{name}_x_offset")
             )
 
-        across = nest.offset(X, current.source_x_step, len(current.column), name="source_x_offset")
-        beat = nest.offset(BEAT, 1, max(len(current.beats), 2 + len(self.beat.group)), name="beat_index")
+        across = state(len(current.column), name="source_x_offset")
+        with m.If(free | (completes & nest.last[X])):
+            m.d.sync += across.eq(0)
+        with m.Elif(completes | leading):
+            m.d.sync += across.eq(across + current.source_x_step)
         reads_residual = busy & current.reads_residual & (beat == self.RESIDUAL_BEAT)
         index = state(len(self.pixel.index), name="accumulator_index")
         with m.If(free):
             m.d.sync += index.eq(0)
-        with m.Elif(nest.last[BEAT]):
+        with m.Elif(completes):
             m.d.sync += index.eq(index + 1)
 
         m.d.sync += [
@@ -102,21 +116,50 @@ class PixelWalker(wiring.Component):
                 )
             ),
             self.reads_residual.eq(reads_residual),
-            self.pixel.valid.eq(busy & (beat == 0)),
-            self.pixel.swap.eq(started[0]),
+            self.int16_residual.eq(current.int16_residual),
+            self.pixel.valid.eq(busy & (beat == 0) & ~leading),
+            self.pixel.sample.eq(busy & (beat == 0)),
+            self.pixel.swap.eq(first_cycle),
             self.pixel.index.eq(index),
             self.pixel.operation.eq(current.operation),
             self.beat.slot.eq(current.slot),
-            self.beat.group.eq(Mux(current.wide, beat >> 2, beat)),
+            self.beat.group.eq(Mux(current.wide, beat >> 2, Mux(current.int16, beat >> 1, beat))),
             self.beat.quarter.eq(beat),
-            self.weights_used.eq(started[0] & current.has_weights),
-            self.trace_request.eq(busy & nest.ending() & current.trace),
-            self.compute_done.eq(busy & nest.ending() & current.last),
+            self.weights_used.eq(first_cycle & current.has_weights),
+            self.trace_request.eq(ending & current.trace),
+            self.compute_done.eq(ending & current.last),
         ]
-        self._write(m, current, beat, busy, address("target"))
+        # A residual is neither folded nor padded.
+        with m.If(reads_residual):
+            m.d.sync += self.pixel.operation.fold.eq(0)
+        self._write(m, current, beat, busy & ~leading, address("target"))
         row = nest.offset(Y, current.row_stride, len(current.row), start=incoming.row, name="row")
         self._pad(m, current, across, row)
         return m
+
+    def _cycles(
+        self, m: Module, current: data.View, free: Value, completes: Signal, row_ends: Value
+    ) -> tuple[Value, Value]:
+        """Counts the cycles of each pixel, and drives `completes` in its last one.
+
+        Returns the number of the beat, and whether this cycle is part of a lead-in.
+        """
+        incoming = self.passes.payload
+        beat = state(max(len(current.beats), 2 + len(self.beat.group)), name="beat_index")
+        lead = state(2, name="lead_in_left")
+
+        def begin(following: Value, beats: Value) -> None:
+            m.d.sync += [beat.eq(0), lead.eq(following), completes.eq(~following[0] & (beats == 1))]
+
+        with m.If(free):
+            begin(incoming.operation.lead, incoming.beats)
+        with m.Elif(completes):
+            begin(Mux(row_ends, current.operation.lead, 0), current.beats)
+        with m.Elif(lead[0]):
+            begin(lead >> 1, current.beats)
+        with m.Else():
+            m.d.sync += [beat.eq(beat + 1), completes.eq(beat + 2 == current.beats)]
+        return beat, lead[0]
 
     def _write(self, m: Module, current: data.View, beat: Value, busy: Value, target: Value) -> None:
         """Works out where in the scratchpad each beat's output goes, and which of its words are written."""
@@ -144,8 +187,14 @@ class PixelWalker(wiring.Component):
         to_row_end = register(m, row_words - column)
         until = _clip(m, to_row_end, banks, "end_of_kept")
         kept = Cat((before <= word) & (word < until) for word in range(banks)) & register(m, unpadded)
-        # A residual is never padded.
-        m.d.sync += self.keep.eq(kept | delay(m, self.reads_residual, self.KEEP_LAG - 1).replicate(banks))
+        kept = register(m, kept | delay(m, self.reads_residual, self.KEEP_LAG - 2).replicate(banks))
+        if self.config.fold_planes:
+            fold, quarters = (
+                delay(m, self.pixel.operation.fold, self.KEEP_LAG - 1, name="fold"),
+                split(kept, banks // QUARTERS),
+            )
+            kept = Cat(select(repeated(fold, quarter), quarters) for quarter in range(QUARTERS))
+        m.d.sync += self.keep.eq(kept)
 
 
 def _clip(m: Module, value: Value, most: int, name: str) -> Value:

@@ -43,7 +43,8 @@ class Requantizer(wiring.Component):
     """Scales one accumulator a cycle, adds the residual, rounds once and clamps. It never stalls.
 
     Each port belongs to one stage of the pipeline, and AT says which. `fixed` is the value before rounding,
-    which int32 outputs use.
+    which int32 outputs use. `fraction` is the low byte of an int16 output, whose high byte is `code`. A
+    residual of more than 8 bits has the rest as fraction bits.
     """
 
     AT: ClassVar[dict[str, int]] = {
@@ -59,22 +60,24 @@ class Requantizer(wiring.Component):
         "high": Stage.COMPARE,
         "fixed": Stage.ADD + 1,
         "code": Stage.CLAMP + 1,
+        "fraction": Stage.CLAMP + 1,
     }
 
-    def __init__(self) -> None:
+    def __init__(self, *, residual_bits: int = 8) -> None:
         super().__init__(
             {
                 "total": In(ACCUMULATOR),
                 "bias": In(ACCUMULATOR),
                 "multiplier": In(MULTIPLIER_BITS),
                 "shift": In(6),
-                "residual": In(signed(8)),
+                "residual": In(signed(residual_bits)),
                 "residual_multiplier": In(RESIDUAL_MULTIPLIER_BITS),
                 "offset": In(signed(FIXED_BITS)),
                 "low": In(signed(8)),
                 "high": In(signed(8)),
                 "fixed": Out(FIXED),
                 "code": Out(signed(8)),
+                "fraction": Out(8),
             }
         )
 
@@ -88,7 +91,7 @@ class Requantizer(wiring.Component):
         scaled = self._shift_and_saturate(m, Cat(Const(0, FRACTION_BITS), product).as_signed())
 
         scaled_residual = register(m, self.residual * self.residual_multiplier)
-        addend = register(m, scaled_residual + self.offset, FIXED)
+        addend = register(m, scaled_residual.shift_right(len(self.residual) - 8) + self.offset, FIXED)
         fixed = register(m, scaled + addend, FIXED, name="fixed_sum")
 
         # The offset includes one half, so dropping the fraction rounds to the nearest code.
@@ -99,7 +102,9 @@ class Requantizer(wiring.Component):
         low = register(m, self.low[:8], name="low_d1")
         unclamped = register(m, rounded[:8])
         clamped = register(m, Mux(too_high, high, Mux(too_low, low, unclamped)), signed(8))
-        m.d.comb += [self.fixed.eq(fixed), self.code.eq(clamped)]
+        fraction = register(m, fixed[FRACTION_BITS - 8 : FRACTION_BITS], name="unclamped_fraction")
+        fraction = register(m, Mux(too_high, 0xFF, Mux(too_low, 0, fraction)), name="clamped_fraction")
+        m.d.comb += [self.fixed.eq(fixed), self.code.eq(clamped), self.fraction.eq(fraction)]
         return m
 
     def _shift_and_saturate(self, m: Module, value: Value) -> Value:

@@ -2,8 +2,8 @@
 
 from enum import IntEnum, auto
 
-from amaranth import Module, Mux, Signal, Value
-from amaranth.lib import stream, wiring
+from amaranth import Const, Module, Mux, Signal, Value
+from amaranth.lib import data, stream, wiring
 from amaranth.lib.memory import Memory
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
@@ -11,7 +11,7 @@ from amaranth.utils import exact_log2
 from bitdial_hw.lib.pipeline import delay, ram, register, select
 from bitdial_spec.config import WORD_BYTES, Config
 
-from ..layouts import WORD_BITS, Layouts
+from ..layouts import FOLD, QUARTERS, WORD_BITS, Layouts
 
 
 class ReadStage(IntEnum):
@@ -34,7 +34,7 @@ class Scratchpad(wiring.Component):
 
     The window port reads one word from every bank in each cycle, starting at any address, and outputs them
     WINDOW_LATENCY cycles later. Words whose `keep` bit is clear become `fill`. Those two inputs belong to the
-    stage `ReadStage.MASK`.
+    stage `ReadStage.MASK`. `fold` comes with the address, and repeats the window's first half or quarter.
 
     The shared port writes the engine's outputs, which never wait. The DMA's `access` gets the banks that the
     outputs leave free, and a read through it answers on `read_data` after READ_LATENCY cycles.
@@ -49,6 +49,7 @@ class Scratchpad(wiring.Component):
         super().__init__(
             {
                 "window_address": In(layouts.address),
+                "fold": In(FOLD),
                 "keep": In(config.banks),
                 "fill": In(8),
                 "window": Out(WORD_BITS).array(config.banks),
@@ -85,9 +86,18 @@ class Scratchpad(wiring.Component):
             m.d.comb += read.addr.eq(row)
             words.append(register(m, read.data, name="bank_word"))
 
-        first = delay(m, self.window_address[: self.bank_bits], ReadStage.ROTATE, name="first_bank")
-        words = [register(m, word, name="rotated_word") for word in _rotate(words, first[:2], 1)]
-        words = _rotate(words, register(m, first)[2:], 4)
+        # Each place of the window has its own rotation, since a folded window repeats earlier words. Places
+        # that are four apart rotate alike in the first step.
+        first = delay(m, self.window_address[: self.bank_bits], ReadStage.CAPTURE, name="first_bank")
+        amounts = [register(m, first)] * len(words)
+        if self.config.fold_planes:
+            fold, size = delay(m, self.fold, ReadStage.CAPTURE), len(words) // QUARTERS
+            rotations = (first - size * (quarter - repeated(fold, quarter)) for quarter in range(QUARTERS))
+            by_quarter = [register(m, value, len(first), name="rotation") for value in rotations]
+            amounts = [amount for amount in by_quarter for _ in range(size)]
+        words = _rotate(words, [amounts[place % 4][:2] for place in range(len(words))], 1)
+        words = [register(m, word, name="rotated_word") for word in words]
+        words = _rotate(words, [register(m, amount[2:], name="far_rotation") for amount in amounts], 4)
         for keep, word, output in zip(self.keep, words, self.window, strict=True):
             m.d.comb += output.eq(
                 register(m, Mux(keep, word, self.fill.replicate(WORD_BYTES)), name="window_word")
@@ -138,7 +148,14 @@ class Scratchpad(wiring.Component):
         )
 
 
-def _rotate(words: list[Value], amount: Value, unit: int) -> list[Value]:
-    """Returns the words rotated, so that word `i + amount * unit` is in place i."""
-    steps = range(1 << len(amount))
-    return [select(amount, [words[(i + s * unit) % len(words)] for s in steps]) for i in range(len(words))]
+def repeated(fold: data.View, quarter: int) -> Value:
+    """Returns which quarter of the plain window a quarter of a folded window shows."""
+    return Mux(fold.quarters, 0, Mux(fold.halves, quarter % 2, Const(quarter, 2)))
+
+
+def _rotate(words: list[Value], amounts: list[Value], unit: int) -> list[Value]:
+    """Returns the words rotated, so that word `i + amounts[i] * unit` is in place i."""
+    return [
+        select(amount, [words[(i + step * unit) % len(words)] for step in range(1 << len(amount))])
+        for i, amount in enumerate(amounts)
+    ]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from amaranth import Cat, Module, Mux, Signal, Value
+from amaranth import Cat, Const, Module, Mux, Signal, Value
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -41,7 +41,7 @@ class Timing:
     @classmethod
     def of(cls, array: Array) -> Timing:
         # The accumulators start once the window's sum is there, and the column sums will be in time.
-        array_cycles = max(array.window_sum_latency, array.latency - Accumulators.SUMS_LAG)
+        array_cycles = max(array.window_sum_latency, array.latency - Accumulators.sums_lag(array.config))
         accumulators = Scratchpad.WINDOW_LATENCY + array_cycles
         output_stage = accumulators + Accumulators.LATENCY
         return cls(Scratchpad.WINDOW_LATENCY, accumulators, output_stage, output_stage + OutputStage.LATENCY)
@@ -77,7 +77,7 @@ class Engine(wiring.Component):
                 "busy": Out(1),
                 "blocked": Out(1),
                 "empty": Out(1),
-                "weight_bytes": Out(range(config.block_bytes + 1)),
+                "weight_bytes": Out(range(2 * config.block_bytes)),
                 "trace_request": Out(1),
                 "compute_done": Out(1),
             }
@@ -97,13 +97,15 @@ class Engine(wiring.Component):
         wiring.connect(m, wiring.flipped(self.access), scratchpad.access)
 
         trace_waits = self.trace_full & queue.head.payload.trace
-        weight_bytes = Mux(walker.pixel.operation.conv, config.block_bytes, config.columns)
+        operation = walker.pixel.operation
+        weight_bytes = Mux(operation.conv, config.block_bytes, config.columns * (1 + sum(operation.lead)))
         m.d.comb += [
             queue.progress.eq(self.progress),
             sequencer.released.eq(register(m, queue.all_released & ~trace_waits, name="released")),
             scratchpad.window_address.eq(walker.window_address),
+            scratchpad.fold.eq(operation.fold),
             scratchpad.keep.eq(delay(m, walker.keep, ReadStage.MASK - PixelWalker.KEEP_LAG)),
-            scratchpad.fill.eq(delay(m, walker.pixel.operation.fill, ReadStage.MASK, name="fill")),
+            scratchpad.fill.eq(delay(m, operation.fill, ReadStage.MASK, name="fill")),
             self.read_data.eq(scratchpad.read_data),
         ]
         m.d.sync += [
@@ -153,14 +155,19 @@ class Engine(wiring.Component):
             delay_line(m, word, vector_lag, name=f"vector_{index}")
             for index, word in enumerate(window[: self.config.tile_words])
         ]
-        sums = [delay(m, value, lag + Accumulators.SUMS_LAG - array.latency) for value in array.sums]
+        sums = [
+            delay(m, value, lag + Accumulators.sums_lag(self.config) - array.latency) for value in array.sums
+        ]
+        entering = register(m, pixel)
         m.d.comb += [
             *_wire(array.window, window),
             array.swap.eq(pixel.swap & pixel.operation.conv),
+            array.fold.eq(entering.operation.fold),
+            array.discard.eq(entering.operation.discard),
             array.write.eq(weights.block),
             array.index.eq(weights.index),
             array.digits.eq(weights.data),
-            accumulators.pixel.eq(delay(m, pixel, at.accumulators - swapping)),
+            accumulators.pixel.eq(delay(m, entering, lag)),
             accumulators.weights.eq(late_weights),
             accumulators.window_sum.eq(delay(m, array.window_sum, lag - array.window_sum_latency)),
             *_wire(accumulators.vector, vector),
@@ -188,8 +195,14 @@ class Engine(wiring.Component):
         # The residual is read after the pixel's first beat, and takes one more cycle to reach `held`.
         selecting = time + PixelWalker.RESIDUAL_BEAT + 1
         group = delay(m, walker.beat.group, selecting, name="residual_group")
-        residuals = register(m, select(group, split(Cat(held), 8 * self.config.lanes)))
-        return residuals, selecting + 1
+        lanes = self.config.lanes
+        residuals = select(group, split(Cat(held), 8 * lanes))
+        if self.config.transformers:
+            # The lanes take 16 bits, so an int8 gets a fraction of 0. Only half a tile of int16 is ever held.
+            int8s = Cat(Cat(Const(0, 8), byte) for byte in split(residuals, 8))
+            int16s = select(group, split(Cat(held, held), 16 * lanes))
+            residuals = Mux(delay(m, walker.int16_residual, selecting), int16s, int8s)
+        return register(m, residuals, name="residuals"), selecting + 1
 
 
 def _wire(ports: list[Signal], values: list[Value]) -> list[object]:
