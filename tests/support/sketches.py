@@ -3,10 +3,22 @@
 import numpy as np
 import torch
 
-from bitdial_golden.graph import Conv, Finish, Graph, sources
+from bitdial_golden.graph import Conv, Finish, Function, Graph, Term, sources
 from bitdial_golden.graph.layers import AveragePool, Gather, MaxPool
+from bitdial_golden.graph.products import MatMul
+from bitdial_golden.graph.rows import Divide, Exp, Norm
 from bitdial_spec.layers import Selection, Window
 from bitdial_spec.model.boundary import plain_boundary
+
+GELU = Function(
+    (
+        Term("mul", (0, 0.5**0.5)),
+        Term("erf", (1,)),
+        Term("add", (2, 1.0)),
+        Term("mul", (3, 0)),
+        Term("mul", (4, 0.5)),
+    )
+)
 
 
 class FloatSketch:
@@ -16,7 +28,7 @@ class FloatSketch:
         self.inputs, self.shapes, self.layers = inputs, dict(inputs), []
         self.random = np.random.default_rng(seed)
 
-    def add(self, kind, shape, **fields):
+    def add(self, kind, shape, /, **fields):
         name = f"{kind.__name__.lower()}{len(self.layers)}"
         self.shapes[name] = shape
         self.layers.append(kind(name=name, target=name, **fields))
@@ -62,6 +74,22 @@ class FloatSketch:
             channels[sum(sizes[:number]) :][: sizes[number]] = range(sizes[number])
             parts.append(Selection(source=name, rows=rows, columns=columns, channels=channels))
         return self.add(Gather, (height, width, sum(sizes)), parts=tuple(parts))
+
+    def norm(self, source, gain=1.0, offset=0.0, kind="standard", epsilon=1e-6, groups=0):
+        shape = self.shapes[source]
+        gain, offset = (torch.as_tensor(each).float().expand(shape[2]) for each in (gain, offset))
+        return self.add(
+            Norm, shape, source=source, kind=kind, groups=groups, epsilon=epsilon, gain=gain, offset=offset
+        )
+
+    def attention(self, queries, keys, values, heads, mask=None):
+        batch, tokens, channels = shape = self.shapes[queries]
+        square = batch * heads, tokens, tokens
+        fields = {"heads": heads, "factor": (channels / heads) ** -0.5, "finish": Finish(residual=mask)}
+        scores = self.add(MatMul, square, source=queries, other=keys, transposed=True, **fields)
+        weights = self.add(Exp, square, source=scores)
+        sums = self.add(MatMul, shape, source=weights, other=values, heads=heads, transposed=False)
+        return self.add(Divide, shape, source=sums, weights=weights, heads=heads)
 
     def graph(self, **fields):
         """Returns the graph. Its outputs are the tensors that no layer reads."""

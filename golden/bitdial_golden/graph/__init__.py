@@ -30,6 +30,8 @@ class Graph:
     """The tensors that are the same for every sample, each as (height, width, channels)."""
     qparams: dict[str, QParams] = field(default_factory=dict)
     """The quantization parameters of those tensors for which the source model fixes them."""
+    int16: frozenset[str] = frozenset()
+    """The tensors that the quantizer has chosen to hold as int16."""
 
     @property
     def convs(self) -> list[Conv]:

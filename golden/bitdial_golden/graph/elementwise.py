@@ -13,6 +13,36 @@ class QParams(NamedTuple):
     scale: float
     zero_point: int
 
+    @property
+    def steps(self) -> tuple[int, int]:
+        """The lowest and the highest `code - zero_point`."""
+        return -128 - self.zero_point, 127 - self.zero_point
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.int8
+
+    @property
+    def coarse(self) -> QParams:
+        """The parameters of an int8 tensor with the same range."""
+        return self
+
+
+class Int16Params(QParams):
+    """The quantization parameters of an int16 tensor, whose zero point is always 0."""
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        return -32768, 32767
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.int16
+
+    @property
+    def coarse(self) -> QParams:
+        return QParams(self.scale * 256, 0)
+
 
 class Term(NamedTuple):
     """One step of a `Function`: an elementwise operation, named as in torch.

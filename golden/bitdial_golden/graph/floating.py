@@ -68,10 +68,8 @@ def activate(finish: Finish, x: Tensor) -> Tensor:
 
 
 def snap(x: Tensor, qparams: QParams | None) -> Tensor:
-    """Rounds to the nearest value that has an int8 code. The gradient passes straight through the
-    rounding.
-    """
+    """Rounds to the nearest value that has a code. The gradient passes straight through the rounding."""
     if qparams is None:
         return x
-    steps = (x / qparams.scale).clamp(-128 - qparams.zero_point, 127 - qparams.zero_point)
+    steps = (x / qparams.scale).clamp(*qparams.steps)
     return (steps + (steps.round() - steps).detach()) * qparams.scale

@@ -51,8 +51,11 @@ class Quantizer(Protocol):
     def scale(self, tensor: str) -> float:
         """Returns the scale that was chosen for a tensor."""
 
+    def tensor(self, name: str) -> integer.Tensor:
+        """Returns a tensor as the integer model has it."""
+
     def rescaling(self, source: str) -> float:
-        """Returns the scale of `source` divided by the scale that the layer's sum is rounded to."""
+        """Returns the scale of `source` divided by the scale of an int8 step of the layer's sum."""
 
     def factor(self, real: float) -> integer.Factor:
         """Returns the multiplier and shift that are nearest to a real number."""
@@ -85,6 +88,25 @@ class BaseLayer(ABC):
     """Whether scaling a channel of the first operand by a positive gain scales that of the sum alike."""
     tight_range: ClassVar[bool] = False
     """Whether `sum_range` is close enough to the real range to round to int8 without calibration data."""
+    shares_qparams: ClassVar[bool] = False
+    """Whether the codes are copied unchanged, so the target must have its source's quantization."""
+    needs_row_unit: ClassVar[bool] = False
+    """Whether the layer runs only on a core with the `transformers` option."""
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether the sum is the source itself."""
+        return False
+
+    @property
+    def int16_operands(self) -> list[str]:
+        """The operands that may be int16. A residual always may."""
+        return []
+
+    @property
+    def writes_int16(self) -> bool:
+        """Whether the target may be int16."""
+        return False
 
     @property
     @abstractmethod
@@ -103,9 +125,9 @@ class BaseLayer(ABC):
     def quantize(self, quantizer: Quantizer) -> integer.Layer:
         """Returns the integer layer that the core runs for this one."""
 
-    def links(self, channels: int) -> list[Link]:
-        """Returns the operands' channels whose gains pass on to the sum, which has `channels` of its own."""
-        return [Link.by_channel(self.operands[0], channels)] if self.passes_gains else []
+    def links(self, shapes: Mapping[str, Shape]) -> list[Link]:
+        """Returns the operands' channels whose gains pass on to the sum."""
+        return [Link.by_channel(self.operands[0], shapes[self.target][2])] if self.passes_gains else []
 
     def passes_shifts(self, shapes: Mapping[str, Shape]) -> bool:
         """Returns whether adding a constant to linked channels adds the same constant to the sum."""
@@ -122,6 +144,11 @@ class FusingLayer(BaseLayer):
     @property
     def operands(self) -> list[str]:
         return [self.source]
+
+    @property
+    def writes_int16(self) -> bool:
+        """Lookup tables are int8, and the bounds of a clamp count whole int8 steps."""
+        return not self.finish.function and self.finish.low in (-math.inf, 0) and self.finish.high == math.inf
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -258,6 +285,10 @@ class AveragePool(FusingLayer):
         """The number of taps over the largest divisor. It is 1 for a mean, and more for a pool that sums."""
         return math.prod(self.window.kernel) / (max(self.row_divisors) * max(self.column_divisors))
 
+    @property
+    def is_identity(self) -> bool:
+        return self.window == Window() and self.growth == 1
+
     def compute(self, values: Mapping[str, Tensor], shape: Shape) -> Tensor:
         x, window = values[self.source], self.window
         if window != Window() or x.shape[1:] != shape:
@@ -348,6 +379,10 @@ class Gather(BaseLayer):
     def operands(self) -> list[str]:
         return [part.source for part in self.parts]
 
+    @property
+    def int16_operands(self) -> list[str]:
+        return self.operands
+
     def compute(self, values: Mapping[str, Tensor], shape: Shape) -> Tensor:
         first = values[self.parts[0].source]
         target = first.new_zeros(len(first), *shape)
@@ -362,7 +397,7 @@ class Gather(BaseLayer):
     def sum_range(self, operands: Sequence[Range]) -> Range:
         return covering_range(operands)
 
-    def links(self, channels: int) -> list[Link]:
+    def links(self, shapes: Mapping[str, Shape]) -> list[Link]:
         return [
             Link(
                 part.source,

@@ -1,5 +1,6 @@
 """The float layers that rearrange or resample a tensor's elements."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import final
@@ -12,7 +13,7 @@ from torch import Tensor
 from bitdial_spec import layers as integer
 from bitdial_spec.layers import Shape
 
-from .layers import FusingLayer, Quantizer, Range
+from .layers import FusingLayer, Link, Quantizer, Range
 from .rows import UnfusedLayer
 
 
@@ -24,7 +25,21 @@ class Permute(UnfusedLayer):
     index: NDArray[np.int32] | None = None
     """Without one, the elements keep their order and only the shape changes."""
 
+    copies_values = True
+    shares_qparams = True
     tight_range = True
+
+    @property
+    def int16_operands(self) -> list[str]:
+        return self.operands
+
+    def links(self, shapes: Mapping[str, Shape]) -> list[Link]:
+        before, after = shapes[self.source][2], shapes[self.target][2]
+        elements = np.arange(math.lcm(before, after))
+        return [Link(self.source, elements % before, elements % after)]
+
+    def passes_shifts(self, shapes: Mapping[str, Shape]) -> bool:
+        return True
 
     def compute(self, values: Mapping[str, Tensor], shape: Shape) -> Tensor:
         x = values[self.source]
@@ -36,7 +51,7 @@ class Permute(UnfusedLayer):
         return operands[0]
 
     def quantize(self, quantizer: Quantizer) -> integer.Layer:
-        raise NotImplementedError
+        return integer.Permute(name=self.name, source=self.source, target=self.target, index=self.index)
 
 
 @final
@@ -44,6 +59,9 @@ class Permute(UnfusedLayer):
 class Transpose(UnfusedLayer):
     """Turns (H, W, C) into (H, C, W)."""
 
+    copies_values = True
+    shares_qparams = True
+    needs_row_unit = True
     tight_range = True
 
     def compute(self, values: Mapping[str, Tensor], shape: Shape) -> Tensor:
@@ -53,7 +71,7 @@ class Transpose(UnfusedLayer):
         return operands[0]
 
     def quantize(self, quantizer: Quantizer) -> integer.Layer:
-        raise NotImplementedError
+        return integer.Transpose(name=self.name, source=self.source, target=self.target)
 
 
 @final
@@ -84,4 +102,14 @@ class Interpolate(FusingLayer):
         return True
 
     def quantize(self, quantizer: Quantizer) -> integer.Layer:
-        raise NotImplementedError
+        first, weight = np.divmod(self.first * 256.0 + np.rint(self.weight * 256), 256)
+        return integer.Interpolate(
+            name=self.name,
+            source=self.source,
+            target=self.target,
+            axis=self.axis,
+            first=first.astype(np.int32),
+            weight=weight.astype(np.uint8),
+            factor=quantizer.factor(quantizer.rescaling(self.source) / 512),
+            finish=quantizer.requantization(),
+        )

@@ -1,5 +1,6 @@
 """The float layers that multiply two activations, as matrices or element by element."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import final
@@ -7,10 +8,12 @@ from typing import final
 from torch import Tensor
 
 from bitdial_spec import layers as integer
+from bitdial_spec.errors import BitdialError
 from bitdial_spec.layers import Shape
+from bitdial_spec.layers.rows import fine_scale
 
-from .layers import FusingLayer, Quantizer, Range
-from .rows import AffineLayer, join_heads, split_heads
+from .layers import FusingLayer, Link, Quantizer, Range, covering_range
+from .rows import FINE_REACH, AffineLayer, join_heads, split_heads
 
 
 @final
@@ -28,6 +31,8 @@ class MatMul(FusingLayer):
     factor: float = 1.0
     """It must be positive."""
 
+    needs_row_unit = True
+
     @property
     def operands(self) -> list[str]:
         return [self.source, self.other]
@@ -38,11 +43,26 @@ class MatMul(FusingLayer):
             return split_heads(source * self.factor, self.heads) @ other.mT
         return join_heads(source @ other, self.heads) * self.factor
 
+    def links(self, shapes: Mapping[str, Shape]) -> list[Link]:
+        passes = not self.transposed and self.other != self.source
+        return [Link.by_channel(self.other, shapes[self.other][2])] if passes else []
+
     def sum_range(self, operands: Sequence[Range]) -> Range:
-        raise NotImplementedError
+        raise BitdialError(f"calibration data is needed for the range of layer {self.name!r}")
 
     def quantize(self, quantizer: Quantizer) -> integer.Layer:
-        raise NotImplementedError
+        # The integer sum is twice the product, so the factor halves it.
+        factor = self.factor * quantizer.rescaling(self.source) * quantizer.scale(self.other) / 2
+        return integer.MatMul(
+            name=self.name,
+            source=self.source,
+            other=self.other,
+            target=self.target,
+            heads=self.heads,
+            transposed=self.transposed,
+            factor=quantizer.factor(factor),
+            finish=quantizer.requantization(),
+        )
 
 
 @final
@@ -60,7 +80,12 @@ class Product(AffineLayer):
         return values[self.source] * values[self.other]
 
     def sum_range(self, operands: Sequence[Range]) -> Range:
-        raise NotImplementedError
+        (low, high), other = operands
+        return self.scaled_range(covering_range((low * end, high * end) for end in other))
 
     def quantize(self, quantizer: Quantizer) -> integer.Layer:
-        raise NotImplementedError
+        unit = math.prod(fine_scale(quantizer.tensor(name)) for name in self.operands) * 2**15
+        rescale = self.rescale(quantizer, unit, FINE_REACH**2 / 2**15, divides=False)
+        return integer.Product(
+            name=self.name, source=self.source, other=self.other, target=self.target, rescale=rescale
+        )

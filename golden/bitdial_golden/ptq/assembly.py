@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,12 +41,13 @@ def assemble(
             scale=scale / (1 << FRACTION_BITS) if name in int32 else scale,
             zero_point=zero_point,
             wide=name in int32,
+            int16=name in graph.int16,
             constant=None if constant is None else _codes(constant.numpy(), qparams[name]),
         )
     model = QuantizedModel(
         tensors=tensors,
         layers=tuple(
-            layer.quantize(_LayerQuantizer(layer, qparams, weights, layer.name in pinned))
+            layer.quantize(_LayerQuantizer(layer, tensors, qparams, weights, layer.name in pinned))
             for layer in graph.layers
         ),
         boundary=graph.boundary,
@@ -60,16 +62,20 @@ class _LayerQuantizer:
     """Supplies one layer with the integers that it asks for. `graph.layers.Quantizer` describes each."""
 
     layer: Layer
+    tensors: Mapping[str, layers.Tensor]
     qparams: Mapping[Site, QParams]
     weights_by_layer: Mapping[str, Weights]
     pinned: bool
 
     @property
     def _sum_qparams(self) -> QParams:
-        return self.qparams[sum_site(self.layer)]
+        return self.qparams[sum_site(self.layer)].coarse
 
     def scale(self, tensor: str) -> float:
         return self.qparams[tensor].scale
+
+    def tensor(self, name: str) -> layers.Tensor:
+        return self.tensors[name]
 
     def rescaling(self, source: str) -> float:
         return self.scale(source) / self._sum_qparams.scale
@@ -89,7 +95,8 @@ class _LayerQuantizer:
         rounded = self._sum_qparams
         residual = None
         if finish.residual:
-            multiplier = round(math.ldexp(self.rescaling(finish.residual), FRACTION_BITS))
+            ratio = self.qparams[finish.residual].coarse.scale / rounded.scale
+            multiplier = round(math.ldexp(ratio, FRACTION_BITS))
             residual = layers.Residual(source=finish.residual, multiplier=multiplier)
         low, high = _codes([finish.low, finish.high], rounded).tolist()
         lookup = _lookup(finish, finish.function, rounded, target) if finish.function else None
@@ -108,10 +115,10 @@ class _LayerQuantizer:
         return conv_tables(name, moved, self.qparams[source], steps, lookups=chosen)
 
 
-def _codes(values: ArrayLike, qparams: QParams) -> NDArray[np.int8]:
-    """Returns the int8 codes that are nearest to some real values."""
+def _codes(values: ArrayLike, qparams: QParams) -> NDArray[Any]:
+    """Returns the codes that are nearest to some real values."""
     steps = np.rint(np.asarray(values, np.float64) / qparams.scale)
-    return np.asarray(np.clip(steps + qparams.zero_point, -128, 127), np.int8)
+    return torch.as_tensor(steps.clip(*qparams.steps) + qparams.zero_point).to(qparams.dtype).numpy()
 
 
 def _lookup(finish: Finish, function: Function, argument: QParams, target: QParams) -> NDArray[np.int8]:

@@ -13,7 +13,9 @@ from bitdial_spec.errors import BitdialError
 from bitdial_spec.host.batches import Inputs, batch_size
 
 from ..graph import Function, FusingLayer, Graph, Layer, floating
+from ..graph.products import MatMul
 from .extents import Extent
+from .masks import Masks
 from .qparams import Argument, Site
 
 SAMPLE_ELEMENTS = 1 << 26
@@ -69,7 +71,8 @@ def calibrate(graph: Graph, batches: Iterable[Inputs], histograms: bool) -> Stat
 
 
 def watch(graph: Graph, inputs: dict[str, Tensor], observe: Callable[[Site, Tensor], None]) -> None:
-    """Runs the graph, and calls `observe` with the values at every site."""
+    """Runs the graph, and calls `observe` with the values at every site that its range should cover."""
+    masks = Masks(graph)
 
     def report(site: Argument, x: Tensor) -> Tensor:
         observe(site, x)
@@ -77,7 +80,7 @@ def watch(graph: Graph, inputs: dict[str, Tensor], observe: Callable[[Site, Tens
 
     with torch.no_grad():
         for name, x in floating.trace(hooked(graph, report), inputs):
-            observe(name, x)
+            observe(name, masks.significant(name, x))
 
 
 def hooked(graph: Graph, hook: Callable[[Argument, Tensor], Tensor]) -> Graph:
@@ -103,6 +106,9 @@ def work(graph: Graph) -> int:
     Handling one element of a tensor takes about as long as 300 of them.
     """
     products = sum(math.prod(graph.shapes[conv.target][:2]) * conv.weights.numel() for conv in graph.convs)
+    for layer in graph.layers:
+        if isinstance(layer, MatMul):
+            products += math.prod(graph.shapes[layer.other]) * graph.shapes[layer.source][1]
     return products + 300 * sum(map(math.prod, graph.shapes.values()))
 
 

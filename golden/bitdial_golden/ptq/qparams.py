@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from bitdial_spec.errors import BitdialError
-from bitdial_spec.layers import FIXED_BITS, FRACTION_BITS, RESIDUAL_MULTIPLIER_BITS, Window
+from bitdial_spec.layers import FIXED_BITS, FRACTION_BITS, RESIDUAL_MULTIPLIER_BITS
 
-from ..graph import Function, Graph, Layer, QParams, sources
-from ..graph.elementwise import Classes
-from ..graph.layers import AveragePool, Range, covering_range
+from ..graph import Function, FusingLayer, Graph, Layer, QParams, sources
+from ..graph.elementwise import Classes, Int16Params
+from ..graph.layers import Range, covering_range
+from ..graph.products import MatMul
+from ..graph.rows import EXP_QPARAMS, Exp
+from .masks import Masks
 
 MAX_RESIDUAL_RATIO = ((1 << RESIDUAL_MULTIPLIER_BITS) - 1) / (1 << FRACTION_BITS)
 """The largest ratio of a residual's scale to the sum's scale that the core's multiplier can hold."""
@@ -31,7 +34,7 @@ class Argument(NamedTuple):
 
 
 Site = str | Argument
-"""A place where values are rounded to int8: the name of a tensor, or an `Argument`."""
+"""A place where values are rounded: the name of a tensor, or an `Argument`."""
 
 
 def sum_site(layer: Layer) -> Site:
@@ -41,8 +44,7 @@ def sum_site(layer: Layer) -> Site:
 
 def is_lone_function(layer: Layer) -> bool:
     """Returns whether a layer only applies a function to each element of its source."""
-    copies = isinstance(layer, AveragePool) and layer.window == Window() and layer.growth == 1
-    return copies and bool(layer.finish.function) and not layer.finish.residual
+    return layer.is_identity and bool(layer.finish.function) and not layer.finish.residual
 
 
 def int32_tensors(graph: Graph) -> set[str]:
@@ -54,7 +56,7 @@ def int32_tensors(graph: Graph) -> set[str]:
     return {
         layer.target
         for layer in graph.layers
-        if not _keeps_codes(layer)
+        if isinstance(layer, FusingLayer) and not _keeps_codes(layer)
         if layer.target not in read and layer.target not in graph.qparams and layer.finish.function is None
         if (layer.finish.low, layer.finish.high) == (-math.inf, math.inf)
     }
@@ -73,13 +75,16 @@ def choose_qparams(
     for layer in graph.layers:
         if layer.finish.function and layer.finish.qparams:
             given[Argument(layer.target)] = layer.finish.qparams
+        elif isinstance(layer, Exp):
+            given[layer.target] = EXP_QPARAMS
     known = {site: covering_range([each]) for site, each in ranges.items()}
+    known.update(Masks(graph).ranges(known).items())
     known |= {site: ((-128 - zero) * scale, (127 - zero) * scale) for site, (scale, zero) in given.items()}
     _infer_missing_ranges(graph, known)
     groups = _group_tensors(graph, known, given)
-    int32 = int32_tensors(graph)
-    for name, group in groups.items():
-        group.qparams = group.qparams or _for_range(group.range, symmetric or name in int32)
+    centred = {groups[name] for name in _centred_tensors(graph)}
+    for group in groups.values():
+        group.qparams = group.qparams or _for_range(group.range, symmetric or group in centred)
     for layer in graph.layers:
         site = Argument(layer.target)
         if is_lone_function(layer) and site not in given:
@@ -88,7 +93,10 @@ def choose_qparams(
             useful = trim_argument(layer.finish.function, known[site], groups[layer.target].chosen)
             groups[site] = _Group(useful, 0, site in given, given.get(site) or _for_range(useful, symmetric))
     _make_room_for_residuals(graph, groups)
-    return {site: group.chosen for site, group in groups.items()}
+    return {
+        site: Int16Params(group.chosen.scale / 256, 0) if site in graph.int16 else group.chosen
+        for site, group in groups.items()
+    }
 
 
 def class_qparams(classes: Classes) -> list[QParams]:
@@ -97,7 +105,10 @@ def class_qparams(classes: Classes) -> list[QParams]:
 
 
 def limit_argument(layer: Layer, qparams: Mapping[Site, QParams], x: Tensor, *, rounded: bool) -> Tensor:
-    """Clips the argument of a layer's activation function, if it has one, to its lookup tables' range."""
+    """Clips the argument of a layer's activation function, if it has one, to its lookup tables' range.
+
+    The gradient passes straight through the rounding.
+    """
     if not layer.finish.function:
         return x
     if classes := layer.finish.classes:
@@ -105,7 +116,9 @@ def limit_argument(layer: Layer, qparams: Mapping[Site, QParams], x: Tensor, *, 
     else:
         scale, zero_point = x.new_tensor(qparams[Argument(layer.target)])
     steps = (x / scale).clamp_(-128 - zero_point, 127 - zero_point)
-    return (steps.round_() if rounded else steps).mul_(scale)
+    if rounded:
+        steps.detach().round_()
+    return steps * scale
 
 
 @dataclass(eq=False)
@@ -137,6 +150,12 @@ def _for_range(covered: Range, symmetric: bool) -> QParams:
     if scale > 1.01 * (high - low) / 255:
         scale = (high - low) / 255
     return QParams(scale, zero - 128)
+
+
+def _centred_tensors(graph: Graph) -> set[str]:
+    """Returns the tensors whose zero point must be 0."""
+    factors = {layer.source for layer in graph.layers if isinstance(layer, MatMul)}
+    return factors | graph.int16 | int32_tensors(graph)
 
 
 def _span(covered: Range) -> float:
@@ -171,7 +190,11 @@ def _group_tensors(
                 [passed_on.get(name, (0, 0)), groups[layer.target].range]
             )
             groups[name].range = max(low, ranges[name][0]), min(high, ranges[name][1])
-    for layer in copying:
+    # The tensors that must share their parameters are joined first, so that no free choice stands in the way.
+    bound = [each for each in copying if each.shares_qparams or each.target in graph.int16]
+    bound = [each for each in bound if not isinstance(each, FusingLayer)]
+    centred = _centred_tensors(graph)
+    for layer in *bound, *(each for each in copying if each.target not in graph.int16):
         names = list(dict.fromkeys(sources(layer)))
         for name in names:
             source, target = groups[name], groups[layer.target]
@@ -182,9 +205,11 @@ def _group_tensors(
                 max(target.narrowest, _span(source.range)) if len(names) == 1 else target.narrowest,
             )
             kept, dropped = (target, source) if target.fixed else (source, target)
-            if dropped.fixed or _span(both) > SHARING_LOSS * narrowest or (kept.fixed and both != kept.range):
+            costly = _span(both) > SHARING_LOSS * narrowest or (kept.fixed and both != kept.range)
+            unlike = kept.qparams and kept.qparams.zero_point and any(groups[n] is dropped for n in centred)
+            if layer not in bound and (dropped.fixed or costly or unlike):
                 continue
-            kept.range, kept.narrowest = both, narrowest
+            kept.range, kept.narrowest = kept.range if kept.fixed else both, narrowest
             groups.update({site: kept for site, group in groups.items() if group is dropped})
     return groups
 

@@ -21,6 +21,7 @@ from .calibration import Statistics, calibrate
 from .equalization import equalize
 from .layerwise import fitted_weights, nearest_weights
 from .options import Options
+from .precision import with_free_operands
 from .qparams import Range, Site, choose_qparams
 from .weights import Weights, pinned_layers, shared_layers
 
@@ -42,6 +43,7 @@ def quantize(source: Source | Graph, calibration: object, **options: Any) -> Qua
         reader = None if calibration is None else BatchReader(calibration, what="calibration data")
         graph = import_graph(source, reader)
         if reader is None:
+            graph, _ = with_free_operands(graph)
             return _model(graph, nearest_weights(graph, chosen), {}, chosen)
         batches = calibration_batches(graph, reader)
         statistics = calibrate(graph, batches, histograms=chosen.activation_range == "mse")

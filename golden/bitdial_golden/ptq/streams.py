@@ -1,7 +1,7 @@
 """Runs the calibration samples through a network that is being rounded, one layer at a time.
 
 A stream is one version of the network: the float one, or a bit width with the weights chosen so far. A
-width's activations are held as the int8 codes that the core would compute, and the float ones in half
+width's activations are held as the codes that the core would compute, and the float ones in half
 precision. Both are counted in steps of the tensor's scale, from its zero point. The float stream is clipped
 to the same ranges, because a rare clipped value would otherwise move the bias of every position.
 """
@@ -119,7 +119,7 @@ class Streams:
             if narrowed or self._varying.intersection(sources(layer)):
                 self._varying.add(layer.target)
         self._peaks = list(itertools.accumulate(reversed(self._bytes_by_layer()), max))[::-1]
-        size = max(1, COHORT_BYTES // max(self._peaks, default=1))
+        size = max(1, COHORT_BYTES // max([1, *self._peaks]))
         self._cohorts = [
             _Cohort(tuple(x[start : start + size] for x in samples), start)
             for start in range(0, len(samples[0]), size)
@@ -128,7 +128,7 @@ class Streams:
     def patches(self, conv: Conv, widths: Sequence[int], wanted: int) -> Patches:
         """Returns about `wanted` patches in float and at each width. Layers must be asked for in order."""
         place = self._places[conv.name]
-        room = HELD_BYTES // (self._peaks[place] * len(self._cohorts[0]))
+        room = HELD_BYTES // (max(self._peaks[place], 1) * len(self._cohorts[0]))
         cohorts = self._cohorts[: max(room, 1)]
         for cohort in cohorts:
             self._advance(cohort, place)
@@ -155,7 +155,11 @@ class Streams:
             by_group = gather(conv.source, stream, read).unflatten(2, (conv.groups, -1))
             rows[stream] = by_group.movedim(2, 1).flatten(2)
             if name := conv.finish.residual:
-                held = gather(name, stream, [pick.positions[:, None] for pick in picks])
+                period, length, _ = self._graph.shapes[name]  # The residual may repeat.
+                added = [
+                    each.positions // width % period * length + each.positions % length for each in picks
+                ]
+                held = gather(name, stream, [each[:, None] for each in added])
                 residuals[stream] = self._real(name, held[:, 0])
         split = sum(len(pick.samples) for pick in even)
         return Patches(rows=rows, qparams=self._qparams[conv.source], residuals=residuals, split=split)
@@ -165,8 +169,11 @@ class Streams:
         written = {layer.target: place for place, layer in enumerate(self._graph.layers)}
         totals = np.zeros(len(self._graph.layers), np.int64)
         for name, last in self._last_read.items():
-            # The float stream takes two bytes an element, and each of the others one.
-            size = math.prod(self._graph.shapes[name]) * (len(self._streams_of(name)) + 1)
+            if name in self._graph.constants:
+                continue
+            # The float stream takes two bytes an element.
+            element = 2 + (len(self._streams_of(name)) - 1) * self._qparams[name].dtype.itemsize
+            size = math.prod(self._graph.shapes[name]) * element
             totals[written.get(name, 0) : last + 1] += size
         return list(map(int, totals))
 
@@ -181,11 +188,12 @@ class Streams:
         graph = self._graph
         if not cohort.done and not cohort.held:
             values = floating.input_tensors(graph, cohort.samples)
-            values |= {name: x.expand(len(cohort), -1, -1, -1) for name, x in graph.constants.items()}
+            values |= {name: x[None] for name, x in graph.constants.items()}
             for name, x in values.items():
                 if name in self._last_read:
                     cohort.held[name] = {
-                        stream: self._stored(name, x, stream) for stream in self._streams[:2]
+                        stream: self._stored(name, x, stream).expand(len(cohort), -1, -1, -1)
+                        for stream in self._streams[:2]
                     }
         for layer in graph.layers[cohort.done : place]:
             if layer.target in self._last_read:
@@ -220,13 +228,13 @@ class Streams:
         return _steps(held, self._qparams[name]).mul_(self._qparams[name].scale)
 
     def _stored(self, name: str, real: Tensor, stream: int) -> Tensor:
-        scale, zero_point = self._qparams[name]
+        qparams = self._qparams[name]
         if stream == FLOAT:
             real = floating.snap(real, self._graph.qparams.get(name))
-            return (real / scale).clamp_(-128 - zero_point, 127 - zero_point).half().contiguous()
+            return (real / qparams.scale).clamp_(*qparams.steps).half().contiguous()
         # A function can be undefined just outside the range that the float network gave it.
-        steps = (real / scale).nan_to_num_(0).round_()
-        return steps.add_(zero_point).clamp_(-128, 127).to(torch.int8).contiguous()
+        steps = (real / qparams.scale).nan_to_num_(0).round_().clamp_(*qparams.steps)
+        return steps.add_(qparams.zero_point).to(qparams.dtype).contiguous()
 
 
 def _steps(held: Tensor, qparams: QParams) -> Tensor:

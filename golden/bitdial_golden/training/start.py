@@ -57,8 +57,8 @@ class Start:
         extents = _extents(graph, samples)
         ranges = leave_room_in_outputs(graph, extents)  # The model does not record those of the arguments.
         for name, tensor in model.tensors.items():
-            if tensor.wide:
-                reach = 127 * math.ldexp(tensor.scale, FRACTION_BITS)
+            if tensor.wide or tensor.int16:
+                reach = 127 * math.ldexp(tensor.scale, FRACTION_BITS if tensor.wide else 8)
                 ranges[name] = -reach, reach
             else:
                 ranges[name] = (

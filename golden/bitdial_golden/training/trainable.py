@@ -18,11 +18,11 @@ from bitdial_spec.model import Bits, QuantizedModel
 from ..data import import_graph
 from ..frontend import Source
 from ..graph import Conv, Finish, Graph, QParams, floating, sources
-from ..graph.elementwise import Classes
 from ..metrics.measuring import with_agreement
 from ..metrics.sensitivity import with_sensitivity
 from ..ptq.assembly import assemble
-from ..ptq.qparams import Argument, Range, Site, choose_qparams, class_qparams, int32_tensors
+from ..ptq.masks import Masks
+from ..ptq.qparams import Argument, Range, Site, choose_qparams, int32_tensors, limit_argument
 from ..ptq.quantize import SENSITIVITY_SHARE
 from ..ptq.weights import Weights, pinned_layers
 from .convolution import ChannelStatistics, TrainableConv
@@ -58,6 +58,7 @@ class Trainable(nn.Module):
                 raise BitdialError("the model has no layer with weights on the core, so nothing to train")
             self._start = start = Start.of(source, self.samples, recipe.bits)
             self.graph, self._pinned = start.graph, pinned_layers(start.graph)
+            self._masks = Masks(start.graph)
             self._sites = {site: index for index, site in enumerate(start.extents)}
             self.register_buffer("ranges", torch.tensor(list(start.extents.values()), dtype=torch.float32))
             self._build(start.weights)
@@ -81,7 +82,7 @@ class Trainable(nn.Module):
         keep: Collection[str] = (),
         taught: Mapping[str, ChannelStatistics] | None = None,
     ) -> dict[str, Tensor]:
-        """Returns the graph's outputs and the tensors in `keep`. After `eval()` they are rounded to int8.
+        """Returns the graph's outputs and the tensors in `keep`. After `eval()` they are rounded.
 
         `taught` is what `float_tensors` has returned for the same inputs.
         """
@@ -297,7 +298,8 @@ class Trainable(nn.Module):
 
         def rounded(site: Site, x: Tensor) -> Tensor:
             if observe and len(x):
-                seen[self._sites[site]] = x.detach().amin(), x.detach().amax()
+                covered = self._masks.significant(site, x.detach())
+                seen[self._sites[site]] = covered.amin(), covered.amax()
             return floating.snap(x, rounding.get(site))
 
         constants = {name: x.to(first).expand(len(first), -1, -1, -1) for name, x in graph.constants.items()}
@@ -312,8 +314,8 @@ class Trainable(nn.Module):
             value = _clamped(layer.finish, value, values)
             if layer.finish.function:
                 value = rounded(Argument(layer.target), value)
-                if layer.finish.classes and tables:
-                    value = _within_tables(layer.finish.classes, value, whole=qparams is not None)
+                if layer.finish.classes and tables:  # Unlike other ranges, these cannot widen.
+                    value = limit_argument(layer, {}, value, rounded=qparams is not None)
                 value = floating.activate(layer.finish, value)
             values[layer.target] = rounded(layer.target, value)
             for name in set(sources(layer)) - wanted:
@@ -356,16 +358,6 @@ def _with_weights(graph: Graph, weights: Mapping[str, Weights]) -> Graph:
             kernel, bias = map(torch.from_numpy, weights[layer.name].real(8))
             layers[index] = dataclasses.replace(layer, weights=kernel, bias=bias)
     return dataclasses.replace(graph, layers=tuple(layers))
-
-
-def _within_tables(classes: Classes, x: Tensor, whole: bool) -> Tensor:
-    """Clamps each channel to the arguments that its class's table covers. With `whole`, it is rounded too.
-
-    Unlike other ranges these cannot widen, so training must always see their ends.
-    """
-    scale, zero_point = x.new_tensor(class_qparams(classes))[classes.of_channel].T
-    steps = (x / scale).clamp(-128 - zero_point, 127 - zero_point)
-    return (steps + (steps.round() - steps).detach() if whole else steps) * scale
 
 
 def _clamped(finish: Finish, total: Tensor, values: Mapping[str, Tensor]) -> Tensor:

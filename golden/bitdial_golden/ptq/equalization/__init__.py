@@ -16,9 +16,10 @@ import numpy as np
 import torch
 
 from ...graph import Conv, Graph
-from ...graph.layers import covering_range
 from ..calibration import Statistics, work
+from ..gradients import measured_importance
 from ..options import Options
+from ..precision import needs_row_unit, with_free_operands, with_int16
 from .ends import keep_integers_exact, leave_room_in_outputs
 from .functions import separate_functions
 from .gains import apply_gains, choose_gains
@@ -30,12 +31,15 @@ from .trial import Equalized, most_accurate
 TRIAL_SAMPLES = range(4, 33)
 TRIAL_WORK = 10**11
 """Clipping is chosen and tried on as many samples as take this much `work`, within those limits."""
+INT16_HEADROOM = 2.0
+"""An int16 tensor has room for this many times the range that calibration saw."""
 
 
 def equalize(graph: Graph, statistics: Statistics, options: Options, frozen: Iterable[Conv]) -> Equalized:
     """Evens out the channels. The weights of a `frozen` layer are not changed."""
     seen = Observed.of(graph, statistics, options, frozen)
     count = min(max(TRIAL_WORK // work(graph), TRIAL_SAMPLES[0]), TRIAL_SAMPLES[-1])
+    graph = _typed(graph, seen)
     with torch.no_grad():
         first, last = (tuple(x[part] for x in statistics.samples) for part in np.s_[:count, -count:])
         clipped = clip_outliers(graph, seen, first) if options.equalize else None
@@ -44,6 +48,16 @@ def equalize(graph: Graph, statistics: Statistics, options: Options, frozen: Ite
             return whole
         candidates = whole, _rewritten(graph, clipped, options)
         return most_accurate(candidates, graph, last, options.symmetric_activations)
+
+
+def _typed(graph: Graph, seen: Observed) -> Graph:
+    """Returns the graph with int16 tensors where they are needed, if it needs the row unit anyway."""
+    graph, copied = with_free_operands(graph)
+    seen.add_copies(copied)
+    if needs_row_unit(graph):
+        graph, copied = with_int16(graph, seen.ranges(), measured_importance(graph, seen.samples))
+        seen.add_copies(copied)
+    return graph
 
 
 def _rewritten(graph: Graph, seen: Observed, options: Options) -> Equalized:
@@ -56,7 +70,9 @@ def _rewritten(graph: Graph, seen: Observed, options: Options) -> Equalized:
         graph = separate_functions(graph, seen)
         plan = choose_gains(graph, seen)
         graph, gains = apply_gains(graph, seen, plan), plan.gains
-    ranges = {site: covering_range([(low.min(), high.max())]) for site, (low, high) in seen.ends.items()}
+    ranges = seen.ranges()
+    for name in graph.int16:
+        ranges[name] = INT16_HEADROOM * ranges[name][0], INT16_HEADROOM * ranges[name][1]
     return Equalized(
         graph,
         leave_room_in_outputs(graph, ranges),

@@ -21,7 +21,7 @@ def keep_integers_exact(graph: Graph, seen: Observed) -> Graph:
     qparams = dict(graph.qparams)
     for port in graph.boundary.inputs:
         low, high = map(math.ceil, covering_range(seen.ends[port.tensor].T))
-        if port.tensor in seen.whole and port.tensor not in qparams and 0 < high - low <= 255:
+        if port.tensor in seen.whole - graph.int16 and port.tensor not in qparams and 0 < high - low <= 255:
             # An integer type keeps spare codes as room. A float may yet hold fractions, so they go between.
             steps = 1 if np.dtype(port.dtype).kind in "iu" else 255 // (high - low)
             below = (255 - (high - low) * steps) // 2 if low < 0 else 0
@@ -32,7 +32,7 @@ def keep_integers_exact(graph: Graph, seen: Observed) -> Graph:
 def leave_room_in_outputs(graph: Graph, ranges: Mapping[Site, Range]) -> dict[Site, Range]:
     """Returns the ranges, widened for the outputs that are int8 and for the tensors that they copy."""
     wider = dict(ranges)
-    needy = {port.tensor for port in graph.boundary.outputs} - int32_tensors(graph)
+    needy = {port.tensor for port in graph.boundary.outputs} - int32_tensors(graph) - graph.int16
     for layer in (layer for layer in reversed(graph.layers) if layer.target in needy):
         finish = layer.finish
         limits = finish.low, finish.high

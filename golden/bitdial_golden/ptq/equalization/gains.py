@@ -16,11 +16,14 @@ from bitdial_spec.model.boundary import Boundary, Step
 
 from ...graph import Conv, FusingLayer, Graph, Layer
 from ...graph.layers import Gate
+from ...graph.products import MatMul, Product
+from ...graph.rows import AffineLayer, Divide, Norm
 from ..qparams import int32_tensors
 from .functions import can_have_classes, choose_classes, table_sizes, with_classes
 from .importance import importances
 from .links import Channels, Indices, absorbs_gains, largest, members, unlinked_operands
 from .observed import Observed, Vector
+from .products import Products, sums_channels
 
 MAX_GAIN = 2.0**16
 DEPTHWISE_POWER = 0.75
@@ -56,7 +59,9 @@ class _Channel(NamedTuple):
 
 def choose_gains(graph: Graph, seen: Observed) -> Plan:
     channels = Channels(graph)
-    low, high = np.concatenate([seen.with_zero(name) for name in graph.shapes], 1)
+    # Other tensors decide the gains of one that has codes to spare, or that is yet to be divided.
+    ample = graph.int16 | {layer.source for layer in graph.layers if isinstance(layer, Divide)}
+    low, high = np.concatenate([seen.with_zero(name) * (name not in ample) for name in graph.shapes], 1)
     plain = [layer for layer in graph.layers if not layer.finish.function]
     pairs = [pair for layer in plain for pair in channels.pairs(layer)]
     linked = channels.groups(pairs)
@@ -77,6 +82,8 @@ def choose_gains(graph: Graph, seen: Observed) -> Plan:
     needed = largest(tied, (high - low) * headroom) / largest(tied, high - low).clip(min=1e-30)
     # The range of a class comes from many channels, so it is more certain than that of one channel.
     pooled = np.isin(tied, [tied[at] for name in classes for at in channels[name]])
+    fixed = largest(tied, _fixed(graph, seen, channels))
+    products = Products(graph, channels, tied, fixed, clamped)
     facts = _Channel(
         low=-largest(tied, -low),
         high=largest(tied, high),
@@ -84,7 +91,7 @@ def choose_gains(graph: Graph, seen: Observed) -> Plan:
         balance=(totals[0] / totals[1].clip(min=1e-60)) ** 0.25,
         headroom=needed,
         power=np.where(pooled, 1, DEPTHWISE_POWER),
-        fixed=largest(tied, _fixed(graph, seen, channels)),
+        fixed=products.fixed,
     )
     dense = {regions[channels[conv.source][0]] for conv in graph.convs if not conv.depthwise}
     gains = np.ones(channels.count)
@@ -93,6 +100,7 @@ def choose_gains(graph: Graph, seen: Observed) -> Plan:
             _Channel(*(each[part] for each in facts)), dense=regions[part[0]] in dense
         )
     _respect_clamps(gains, tied, clamped, channels, seen)
+    products.balance(gains)
 
     changed = {name: gains[channels[name]] for name in graph.shapes if (gains[channels[name]] != 1).any()}
     room = {name: np.minimum(headroom[channels[name]], row / row.min()) for name, row in changed.items()}
@@ -153,19 +161,23 @@ def _fixed(graph: Graph, seen: Observed, channels: Channels) -> Vector:
     """Returns 1 for each channel that can take no gain, and 0 for the others."""
     names = set(graph.qparams)
     for layer in graph.layers:
-        count = graph.shapes[layer.target][2]
-        names.update(unlinked_operands(layer, count))
+        links = layer.links(graph.shapes)
+        names.update([] if sums_channels(layer) else unlinked_operands(layer, graph))
         if layer.name in seen.frozen:
             names.update([*layer.operands, layer.target])
-        if not absorbs_gains(layer) and not layer.links(count) and not layer.finish.function:
+        if not (absorbs_gains(layer) or links or layer.finish.function):
             names.add(layer.target)
         if layer.finish.function:  # What a table reads must keep its own values.
-            names.update(link.source for link in layer.links(count))
+            names.update(link.source for link in links)
             names.update([layer.finish.residual] if layer.finish.residual else [])
     int32 = int32_tensors(graph)
     for port in graph.boundary.outputs:
         spans = seen.spans(port.tensor)
-        steps = spans[spans > 0] / spans.max(initial=1e-30) * (2**16 if port.tensor in int32 else 2**8)
+        steps = (
+            spans[spans > 0]
+            / spans.max(initial=1e-30)
+            * (2**16 if port.tensor in int32 | graph.int16 else 2**8)
+        )
         if steps.min(initial=math.inf) >= FEWEST_OUTPUT_STEPS:
             names.add(port.tensor)
     fixed = np.zeros(channels.count)
@@ -215,6 +227,8 @@ def apply_gains(graph: Graph, seen: Observed, plan: Plan) -> Graph:
     gains = plan.gains
 
     def scaled(layer: Layer) -> Layer:
+        if isinstance(layer, AffineLayer):
+            return _scaled_affine(layer, gains)
         if not isinstance(layer, FusingLayer):
             return layer
         finish, written = layer.finish, gains.get(layer.target)
@@ -229,6 +243,9 @@ def apply_gains(graph: Graph, seen: Observed, plan: Plan) -> Graph:
             finish = dataclasses.replace(finish, low=finish.low * gain, high=finish.high * gain)
         if isinstance(layer, Conv):
             layer = _scaled_conv(layer, gains.get(layer.source), written)
+        elif isinstance(layer, MatMul) and layer.transposed:
+            product = math.prod(gains[name][0] for name in layer.operands if name in gains)
+            layer = dataclasses.replace(layer, factor=layer.factor / float(product))
         elif isinstance(layer, Gate):
             read = math.prod(gains.get(name, 1) for name in layer.operands)
             scales = np.divide(1 if written is None else written, read)
@@ -262,6 +279,13 @@ def _scaled_conv(conv: Conv, read: Vector | None, written: Vector | None) -> Con
         gains = torch.from_numpy(written).float()
         weights, bias = weights * gains.view(-1, 1, 1, 1), bias * gains
     return dataclasses.replace(conv, weights=weights, bias=bias, norm=None)
+
+
+def _scaled_affine(layer: Norm | Product | Divide, gains: dict[str, Vector]) -> Layer:
+    written, *read = (torch.as_tensor(gains.get(name, 1)).float() for name in (layer.target, *layer.operands))
+    return dataclasses.replace(
+        layer, gain=layer.gain * written / math.prod(read), offset=layer.offset * written
+    )
 
 
 def _scaled_boundary(boundary: Boundary, gains: dict[str, Vector]) -> Boundary:

@@ -4,6 +4,8 @@ import numpy as np
 
 from ...graph import Conv, Graph
 from ...graph.layers import Gate
+from ..gradients import measured_importance
+from ..precision import needs_row_unit
 from ..qparams import Argument
 from .links import Channels, unlinked_operands
 from .observed import Observed, Vector
@@ -18,7 +20,10 @@ def importances(graph: Graph, seen: Observed, channels: Channels) -> Vector:
     """Returns, for each channel, about how much squared error a unit error in it adds to the outputs.
 
     It works backwards through the graph, and takes the errors of different channels to be independent.
+    That does not hold through attention or normalization, so a graph with those is measured instead.
     """
+    if needs_row_unit(graph):
+        return np.concatenate(list(measured_importance(graph, seen.samples).values()))
     found = np.zeros(channels.count)
     for port in graph.boundary.outputs:
         spans = np.ptp(seen.ends[port.tensor], axis=0)
@@ -38,6 +43,6 @@ def importances(graph: Graph, seen: Observed, channels: Channels) -> Vector:
         elif isinstance(layer, Gate):
             for name, other in layer.operands, layer.operands[::-1]:
                 found[channels[name]] += of_sum * (TYPICAL_SHARE * np.abs(seen.ends[other]).max(0)) ** 2
-        for name in unlinked_operands(layer, len(of_sum)):
+        for name in unlinked_operands(layer, graph):
             found[channels[name]] += of_sum.mean()
     return found

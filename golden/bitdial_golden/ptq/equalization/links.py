@@ -8,6 +8,7 @@ from scipy import sparse
 
 from ...graph import Conv, Graph, Layer
 from ...graph.layers import Gate, Link
+from ...graph.rows import AffineLayer
 
 type Indices = NDArray[np.intp]
 
@@ -17,6 +18,7 @@ class Channels:
 
     def __init__(self, graph: Graph) -> None:
         counts = [shape[2] for shape in graph.shapes.values()]
+        self._shapes = graph.shapes
         self.count = sum(counts)
         self._numbers = dict(
             zip(graph.shapes, np.split(np.arange(self.count), np.cumsum(counts)), strict=False)
@@ -29,7 +31,7 @@ class Channels:
         """Yields the target's channels and those that they follow: of the operands, and of the residual."""
         count = len(self[layer.target])
         residual = [Link.by_channel(layer.finish.residual, count)] if layer.finish.residual else []
-        for link in *layer.links(count), *residual:
+        for link in *layer.links(self._shapes), *residual:
             yield self[layer.target][link.targets], self[link.source][link.sources]
 
     def together(self, numbers: Indices) -> tuple[Indices, Indices]:
@@ -45,13 +47,15 @@ class Channels:
 
 
 def absorbs_gains(layer: Layer) -> bool:
-    """Returns whether a layer has its own factor for each channel, so that its tensors can take any gains."""
-    return isinstance(layer, Conv | Gate)
+    """Returns whether a layer has its own factor for each channel, so that its target can take any gains."""
+    return isinstance(layer, Conv | Gate | AffineLayer)
 
 
-def unlinked_operands(layer: Layer, channels: int) -> list[str]:
+def unlinked_operands(layer: Layer, graph: Graph) -> list[str]:
     """Returns the operands that can take no gains, since the layer neither absorbs nor passes on theirs."""
-    linked = {link.source for link in layer.links(channels)}
+    if isinstance(layer, AffineLayer):
+        return [name for name in layer.operands if name not in layer.proportional_operands]
+    linked = {link.source for link in layer.links(graph.shapes)}
     return [] if absorbs_gains(layer) else [name for name in layer.operands if name not in linked]
 
 

@@ -1,12 +1,15 @@
 """What calibration saw of each channel. Each pass of equalization updates it as it changes the graph."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bitdial_spec.host.batches import Inputs
+
 from ...graph import Conv, Graph
+from ...graph.layers import Range, covering_range
 from ..calibration import Statistics
 from ..options import Options
 from ..qparams import Site
@@ -16,6 +19,7 @@ type Vector = NDArray[np.float64]
 FEW_SAMPLES = 32
 """With this many calibration samples, every channel's headroom is doubled. With more, it is raised less."""
 MOST_HEADROOM = 4.0
+GRADIENT_SAMPLES = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +32,8 @@ class Observed:
     """The names of the layers whose weights must not change."""
     headroom: dict[Site, Vector]
     """How many times the largest value that was seen each channel should have room for."""
+    samples: Inputs
+    """A few samples, to measure gradients on."""
 
     @classmethod
     def of(cls, graph: Graph, statistics: Statistics, options: Options, frozen: Iterable[Conv]) -> Observed:
@@ -44,7 +50,16 @@ class Observed:
             whole={port.tensor for port in graph.boundary.inputs if statistics.extents[port.tensor].whole},
             frozen={conv.name for conv in frozen},
             headroom=headroom,
+            samples=tuple(x[:GRADIENT_SAMPLES] for x in statistics.samples),
         )
+
+    def add_copies(self, copied: Mapping[str, str]) -> None:
+        """Records that some new tensors hold the values of existing ones."""
+        for copy, name in copied.items():
+            self.ends[copy], self.headroom[copy] = self.ends[name], self.headroom[name]
+
+    def ranges(self) -> dict[Site, Range]:
+        return {site: covering_range([(low.min(), high.max())]) for site, (low, high) in self.ends.items()}
 
     def with_zero(self, site: Site) -> NDArray[np.float64]:
         """Returns each channel's ends, moved out to include zero, which must always have a code."""

@@ -16,6 +16,7 @@ from bitdial_spec.host.batches import Inputs
 from ...graph import Graph, floating
 from ..calibration import watch
 from ..clipping import least_squares_range
+from ..masks import Masks
 from ..qparams import Argument, Site
 from .observed import Observed
 
@@ -48,9 +49,11 @@ def clip_outliers(graph: Graph, seen: Observed, samples: Inputs) -> Observed | N
 def _histograms(graph: Graph, seen: Observed, samples: Inputs) -> dict[Site, Tensor]:
     """Returns (channels, BINS) counts between each channel's ends, for the large maps inside the graph."""
     ports = {port.tensor for port in graph.boundary.inputs} | {port.tensor for port in graph.boundary.outputs}
+    masks = Masks(graph)
     large = [
         index
         for index, layer in enumerate(graph.layers)
+        if layer.target not in masks and layer.target not in graph.int16
         if layer.target not in ports and math.prod(graph.shapes[layer.target][:2]) >= LEAST_PIXELS
     ]
     if not large:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ...graph import Conv, Finish, Graph, Layer, sources
 from ...graph.padding import margins
+from ...graph.rows import AffineLayer
 from .links import Channels, largest
 from .observed import Observed, Vector
 
@@ -45,7 +46,7 @@ def centre_channels(graph: Graph, seen: Observed) -> tuple[Graph, dict[str, Vect
         else port
         for port in graph.boundary.inputs
     )
-    layers = tuple(_shifted(layer, shifts) if isinstance(layer, Conv) else layer for layer in graph.layers)
+    layers = tuple(_shifted(layer, shifts) for layer in graph.layers)
     boundary = msgspec.structs.replace(graph.boundary, inputs=inputs)
     return dataclasses.replace(graph, layers=layers, boundary=boundary), shifts
 
@@ -61,6 +62,8 @@ def _fixed(graph: Graph, seen: Observed, channels: Channels) -> NDArray[np.float
                 names.add(layer.source)
             if layer.name in seen.frozen or layer.finish != Finish():
                 names.add(layer.target)
+        elif isinstance(layer, AffineLayer):
+            names.update(layer.operands)
         elif layer.finish != Finish() or not layer.passes_shifts(graph.shapes):
             names.update([layer.target, *sources(layer)])
     fixed = np.zeros(channels.count)
@@ -69,7 +72,15 @@ def _fixed(graph: Graph, seen: Observed, channels: Channels) -> NDArray[np.float
     return fixed
 
 
-def _shifted(conv: Conv, shifts: dict[str, Vector]) -> Layer:
+def _shifted(layer: Layer, shifts: dict[str, Vector]) -> Layer:
+    if isinstance(layer, AffineLayer) and layer.target in shifts:
+        return dataclasses.replace(
+            layer, offset=layer.offset - torch.from_numpy(shifts[layer.target]).float()
+        )
+    return _shifted_conv(layer, shifts) if isinstance(layer, Conv) else layer
+
+
+def _shifted_conv(conv: Conv, shifts: dict[str, Vector]) -> Layer:
     if not shifts.keys() & {conv.source, conv.target}:
         return conv
     bias = conv.bias.double() - torch.from_numpy(shifts.get(conv.target, np.zeros(1)))
