@@ -40,12 +40,32 @@ class Primitive(StrEnum):
     CONV = auto()
     MAX_POOL = auto()
     AVERAGE_POOL = auto()
+    NORM = auto()
+    """Scales to a mean square of 1 over some axes. Only `lower.rewrite` makes this and the next three."""
+    BIASED_SOFTMAX = auto()
+    """The softmax of the first source plus any second one, which is a mask or a position bias."""
+    MATRIX_PRODUCT = auto()
+    INTERPOLATE = auto()
+    """Samples the last axis linearly, at the positions that the second source holds."""
     REFUSED = auto()
     """Stands in for an operator that cannot be imported, so that all of them can be reported together."""
 
 
 WINDOWED = (Primitive.CONV, Primitive.MAX_POOL, Primitive.AVERAGE_POOL)
 """The primitives that slide a window over an (N, C, H, W) source. The core takes only N = 1."""
+
+
+ROW_WISE = (Primitive.NORM, Primitive.BIASED_SOFTMAX, Primitive.MATRIX_PRODUCT)
+"""The primitives that only a core with the `transformers` option can run."""
+LOWEST = np.finfo(np.float32).min
+next_serial = itertools.count().__next__
+
+
+class Affine(NamedTuple):
+    """The function `x * gain + offset`."""
+
+    gain: float
+    offset: float
 
 
 class BatchNormStatistics(NamedTuple):
@@ -89,6 +109,10 @@ class Node:
     kernel: Kernel | None = None
     statistics: BatchNormStatistics | None = None
     """Set on the multiplication that a BatchNorm starts with."""
+    centred: bool = False
+    """Whether a `NORM` subtracts the mean first."""
+    epsilon: float = 0.0
+    """What a `NORM` adds to the mean square."""
     host_form: Node | None = None
     """The same value in the host's operations, which takes this node's place at the end of a model."""
     reason: str = ""
@@ -102,7 +126,7 @@ class Node:
     """What the source model calls the operation."""
     call: str = ""
     """Tells apart operators of the source model that have the same name."""
-    serial: int = field(default_factory=itertools.count().__next__)
+    serial: int = field(default_factory=next_serial)
     """Counts up as nodes are made, so sorting by it gives an order that they can run in."""
 
     # Makes NumPy leave `array * node` to this class's operators.
@@ -127,7 +151,12 @@ class Node:
     @property
     def core_only(self) -> bool:
         """Whether the host has no such operation, so that it and all before it must run on the core."""
-        return self.op in (Primitive.LINEAR, *WINDOWED)
+        return self.op in (Primitive.LINEAR, Primitive.INTERPOLATE, *WINDOWED, *ROW_WISE)
+
+    def become(self, other: Node) -> None:
+        """Takes over the operation of a new node that has the same value. The name and the readers stay."""
+        kept = ("name", "kind", "call", "serial", "bounds")
+        vars(self).update({key: value for key, value in vars(other).items() if key not in kept})
 
     def __add__(self, other: Operand) -> Node:
         return elementwise("add", self, other)
@@ -247,6 +276,9 @@ def elementwise(op: str, *operands: Operand) -> Any:
     arrays = [each for each in values if not isinstance(each, Node)]
     if len(arrays) == len(values):
         return compute(op, arrays)
+    if op == "add" and arrays and np.isneginf(arrays[0]).any() and not np.isneginf(arrays[0]).all():
+        # It is an attention mask. Anything but a softmax refuses it later.
+        return elementwise(op, *(each if isinstance(each, Node) else each.clip(LOWEST) for each in values))
     for array in arrays:
         if op in ("add", "sub", "mul", "div") or np.isnan(array).any():
             constant(array, "operand")
@@ -296,6 +328,22 @@ def _as_function(op: str, values: Sequence[Node | Array], shape: Numbers) -> Nod
         return None
     last = Term(op, tuple(places[each] if isinstance(each, Node) else float(each.flat[0]) for each in values))
     return Node(Primitive.FUNCTION, (root,), shape, function=Function((*terms, last)))
+
+
+def affine_form(node: Node) -> Affine | None:
+    """Returns the gain and the offset of a `FUNCTION` that is one step of arithmetic with a number."""
+    match node.function.terms:
+        case [Term("add", (int(), float(number)) | (float(number), int()))]:
+            return Affine(1.0, number)
+        case [Term("sub", (int(), float(number)))]:
+            return Affine(1.0, -number)
+        case [Term("sub", (float(number), int()))]:
+            return Affine(-1.0, number)
+        case [Term("mul", (int(), float(number)) | (float(number), int()))]:
+            return Affine(number, 0.0)
+        case [Term("div", (int(), float(number)))]:
+            return Affine(1 / number, 0.0)
+    return None
 
 
 def _lineage(node: Node) -> list[Node]:

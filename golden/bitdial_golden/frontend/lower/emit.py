@@ -12,9 +12,10 @@ from bitdial_spec.layers import Shape, Window
 
 from ...graph.elementwise import Finish, Function, Term
 from ...graph.layers import AveragePool, Conv, Gate, GivenCodes, MaxPool
-from ..ir import WINDOWED, Kernel, Node, Primitive, Unsupported
+from ..ir import LOWEST, ROW_WISE, WINDOWED, Kernel, Node, Primitive, Unsupported, affine_form, constant
 from .draft import Draft
-from .fuse import Scaling
+from .fuse import add_scaling
+from .sequences import SequenceEmitter
 from .views import View, extents, join, ramp, stored_order, tensor_view, without_margins
 
 ACTIVATIONS = ("sigmoid", "tanh", "erf", "softplus", "abs")
@@ -27,6 +28,7 @@ HOST_ONLY = (
     "only the host can do this, after the last convolution, linear layer or pool; "
     "move it to the end of the model, or stop before it with --outputs"
 )
+LAST_PRODUCT = "the host does a product that follows the last layer, so that any core can run the model"
 DECODING = "this is decoding, which needs the host's precision"
 
 
@@ -44,8 +46,9 @@ class Emitter:
     """Adds layers to a draft, and keeps the view of every node that is on the core."""
 
     def __init__(self, required: set[Node]) -> None:
-        self.draft = Draft()
+        self.draft = Draft(rearranges=any(node.op in ROW_WISE for node in required))
         self.views: dict[Node, View] = {}
+        self._sequences = SequenceEmitter(self.draft, self.views)
         self.required = required
         """The nodes that must run on the core. `handover` chooses which of the others stay there."""
 
@@ -69,6 +72,14 @@ class Emitter:
                 return self._max_pool(node)
             case Primitive.AVERAGE_POOL:
                 return self._average_pool(node)
+            case Primitive.NORM:
+                return self._sequences.norm(node)
+            case Primitive.BIASED_SOFTMAX:
+                return self._sequences.softmax(node)
+            case Primitive.MATRIX_PRODUCT:
+                return self._sequences.matrix_product(node)
+            case Primitive.INTERPOLATE:
+                return self._sequences.interpolate(node)
             case Primitive.REFUSED:
                 raise Unsupported(node.reason)
             case _:
@@ -94,7 +105,7 @@ class Emitter:
         if node.op in ("add", "mul"):
             return self._with_constant(node) if len(node.variables) == 1 else self._combine(node)
         if node.op in ("mean", "sum", "max"):
-            return self._reduce(node)
+            return self._reduce(node, self._whole(node.variables[0]))
         raise Unsupported(node.reason or HOST_ONLY)
 
     def _leave_decoding_to_host(self, node: Node) -> None:
@@ -256,32 +267,6 @@ class Emitter:
         assert total is not None
         return tensor_view(total, shape).moved("reshape", node.shape)
 
-    def _pointwise(self, node: Node, view: View, finish: Finish) -> View:
-        """Emits a residual, a clamp or a function by itself, as a 1x1 pool that `fuse` will try to merge."""
-        height, width, _ = view.tensor_shape
-        divisors = {"row_divisors": (1,) * height, "column_divisors": (1,) * width}
-        return view.of(
-            self.draft.add(
-                AveragePool, node.name, view.tensor_shape, source=view.tensor, finish=finish, **divisors
-            )
-        )
-
-    def _scale(self, node: Node, view: View, scale: Array | float, offset: Array | float) -> View:
-        """Emits a factor and an offset for each channel."""
-        channels = view.tensor_shape[2]
-        weights, bias = (
-            torch.tensor(np.broadcast_to(each, channels), dtype=torch.float32) for each in (scale, offset)
-        )
-        fields = {
-            "source": view.tensor,
-            "weights": weights.view(-1, 1, 1, 1),
-            "bias": bias,
-            "groups": channels,
-        }
-        return view.of(
-            self.draft.add(Scaling, node.name, view.tensor_shape, statistics=node.statistics, **fields)
-        )
-
     def _function(self, node: Node) -> View:
         """Emits an elementwise function: a rounding, a scaling, a clamp, or else a lookup table."""
         self._leave_decoding_to_host(node)
@@ -292,20 +277,12 @@ class Emitter:
                 self.draft.qparams.get(tensor) == node.qparams for tensor in view.tensors
             ):
                 return view
-            view = self._pointwise(node, self._uncropped(source), Finish())
+            view = self.draft.pointwise(node.name, self._uncropped(source), Finish())
             self.draft.qparams[view.tensor] = node.qparams
             return view
+        if form := affine_form(node):
+            return add_scaling(self.draft, node, self._uncropped(source), *form)
         match node.function.terms:
-            case [Term("add", (int(), float(number)) | (float(number), int()))]:
-                return self._scale(node, self._uncropped(source), 1.0, number)
-            case [Term("sub", (int(), float(number)))]:
-                return self._scale(node, self._uncropped(source), 1.0, -number)
-            case [Term("sub", (float(number), int()))]:
-                return self._scale(node, self._uncropped(source), -1.0, number)
-            case [Term("mul", (int(), float(number)) | (float(number), int()))]:
-                return self._scale(node, self._uncropped(source), number, 0.0)
-            case [Term("div", (int(), float(number)))]:
-                return self._scale(node, self._uncropped(source), 1 / number, 0.0)
             case [Term("maximum", (int(), float(number)) | (float(number), int()))]:
                 finish = Finish(low=number)
             case [Term("minimum", (int(), float(number)) | (float(number), int()))]:
@@ -316,54 +293,75 @@ class Emitter:
                 finish = Finish(function=Function(terms))
                 if not Function(terms)(torch.linspace(-1e4, 1e4, 101, dtype=torch.float64)).isfinite().all():
                     self._whole(source)  # The function may be undefined at the pixels that are cropped.
-        return self._pointwise(node, self._uncropped(source), finish)
+        return self.draft.pointwise(node.name, self._uncropped(source), finish)
 
     def _broadcast(self, source: Node, node: Node) -> View:
         """Returns a whole view of an operand, repeated to the shape of the result."""
         if source.shape == node.shape:
             return self._whole(source)
         view = self._whole(source)
-        return self.draft.make_whole(node.name, View(view.tensors, np.broadcast_to(view.places, node.shape)))
+        return self.draft.make_whole(node.name, view.broadcast(node.shape))
 
     def _with_constant(self, node: Node) -> View:
         """Emits the sum or the product of a tensor and a constant array."""
         (values,) = (each for each in node.sources if not isinstance(each, Node))
         (source,) = node.variables
         view = self.views[source]
+        constant(np.where(values == LOWEST, -np.inf, values), "operand")
+        if node.op == "add" and node in self.required and (shifted := self._add_before_join(node, values)):
+            return shifted
         cropped = source.shape == node.shape and not view.whole and view.cropped
         if not cropped or (row := view.by_channel(values)) is None:
             view = self._broadcast(source, node)
             laid = view.scatter(values)
             row = laid[0, 0] if (laid == laid[0, 0]).all() else None
         if row is not None:
-            return self._scale(node, view, *((row, 0.0) if node.op == "mul" else (1.0, row)))
-        if node.op == "mul" or node not in self.required:
-            raise Unsupported(
-                "its constant differs from position to position, and the core multiplies channel by channel; "
-                "use one factor for each channel"
-            )
-        return self._pointwise(node, view, Finish(residual=self.draft.constant(node.name, laid)))
+            return add_scaling(self.draft, node, view, *((row, 0.0) if node.op == "mul" else (1.0, row)))
+        if node not in self.required:
+            raise Unsupported(DECODING)
+        if node.op == "mul":
+            return self._sequences.product(node, view, self.draft.constant(node.name, laid))
+        return self.draft.pointwise(node.name, view, Finish(residual=self.draft.constant(node.name, laid)))
+
+    def _add_before_join(self, node: Node, values: Array) -> View | None:
+        """Adds a constant to a tensor and to the constants joined to it, apart. Returns None for other views.
+
+        A position embedding that follows a class token can then be fused into the layer before.
+        """
+        view = self.views[node.variables[0]]
+        if view.places.shape != node.shape or len(view.tensors) != 1 or (inside := view.places >= 0).all():
+            return None
+        if not np.array_equal(np.sort(view.places[inside]), ramp(view.tensor_shape).ravel()):
+            return None
+        values = np.broadcast_to(values, node.shape)
+        elements = View(view.tensors, view.places[inside], whole=True)
+        laid = elements.scatter(values[inside])
+        if (laid == laid[0, 0]).all():
+            return None
+        total = self.draft.pointwise(
+            node.name, elements, Finish(residual=self.draft.constant(node.name, laid))
+        )
+        fill = np.where(inside, 0, values if view.fill is None else values + view.fill)
+        return replace(view.of(total.tensor), fill=fill)
 
     def _combine(self, node: Node) -> View:
-        """Emits the sum of two tensors, or the product of a map and a per-channel gate."""
+        """Emits the sum or the product of two tensors. A product with one number a channel is a `Gate`."""
         first, second = sorted(node.variables, key=lambda each: (-each.size, not self.views[each].whole))
         view = self._broadcast(first, node)
         other = self.views[second].laid_like(view)
         if node.op == "add":
-            return self._pointwise(
-                node, view, Finish(residual=self.draft.materialize(second.name, [other])[1])
+            return self.draft.pointwise(
+                node.name, view, Finish(residual=self.draft.materialize(second.name, [other])[1])
             )
         if other.fill is not None or (other.places != other.places[0, 0]).any():
-            raise Unsupported(
-                "the core multiplies a map by one number for each channel, as in squeeze-and-excite, "
-                "but not by another map; pool one operand, or move the product to the end of the model"
-            )
+            if node not in self.required:
+                raise Unsupported(LAST_PRODUCT)
+            return self._sequences.product(node, view, self.draft.materialize(second.name, [other])[1])
         _, gate = self.draft.materialize(second.name, [View(other.tensors, other.places[:1, :1])])
         return view.of(self.draft.add(Gate, node.name, view.tensor_shape, source=view.tensor, gate=gate))
 
-    def _reduce(self, node: Node) -> View:
-        """Emits a mean, a sum or a maximum over rows, columns or both, as a pool."""
-        view = self._whole(node.variables[0])
+    def _reduce(self, node: Node, view: View) -> View:
+        """Emits a mean, a sum or a maximum as a pool, given a whole view of its source."""
         sizes = view.tensor_shape
         groups = np.moveaxis(view.places, node.numbers, range(len(node.numbers))).reshape(-1, node.size)
         coordinates = np.unravel_index(groups, sizes)
@@ -372,7 +370,9 @@ class Emitter:
             1 if (each == each[0]).all() else size for each, size in zip(coordinates, sizes, strict=True)
         ]
         if channels > 1 or height * width != len(groups):
-            raise Unsupported(f"the core pools whole rows and columns, but not across channels; {HOST_ONLY}")
+            if node not in self.required:
+                raise Unsupported(HOST_ONLY)
+            return self._reduce(node, self.draft.along_width(node.name, view, node.numbers))
         shape = tuple(size // taps for size, taps in zip(sizes, kernel, strict=True))
         fields: dict[str, Any] = {"source": view.tensor, "window": Window(kernel=(height, width))}
         if node.op != "max":

@@ -7,18 +7,24 @@ layer that produces their input.
 from collections import Counter
 from dataclasses import dataclass, fields, replace
 
+import numpy as np
 import torch
 from msgspec import structs
 
+from bitdial_spec.host.operations import Array
 from bitdial_spec.layers import Window
 from bitdial_spec.model.boundary import Boundary
 
 from ...graph import Conv, Finish, Function, FusingLayer, Graph, Layer, QParams, Term, sources
 from ...graph.layers import AveragePool, BatchNorm, GivenCodes
 from ...graph.padding import reads_padding
-from ..ir import BatchNormStatistics
+from ...graph.products import MatMul, Product
+from ...graph.rows import AffineLayer
+from ..ir import BatchNormStatistics, Node
 from .draft import Draft, Names
 from .infer_qparams import infer_qparams
+from .shortcuts import take_shortcuts
+from .views import View
 
 NOTHING_FUSED = Finish()
 
@@ -43,11 +49,26 @@ class Scaling(Conv):
         return Function((Term("mul", (0, float(self.factors[0]))), Term("add", (1, float(self.bias[0])))))
 
 
+def add_scaling(draft: Draft, node: Node, view: View, scale: Array | float, offset: Array | float) -> View:
+    """Appends a factor and an offset for each channel of a view's tensor."""
+    shape = view.tensor_shape
+    factors, bias = (
+        torch.tensor(np.broadcast_to(each, shape[2]), dtype=torch.float32) for each in (scale, offset)
+    )
+    fields = {"weights": factors.view(-1, 1, 1, 1), "bias": bias, "statistics": node.statistics}
+    return view.of(draft.add(Scaling, node.name, shape, source=view.tensor, groups=shape[2], **fields))
+
+
 def fuse(draft: Draft, boundary: Boundary) -> Graph:
     """Returns the finished graph, with unused layers dropped, the rest merged and every name unique."""
     outputs = [port.tensor for port in boundary.outputs]
     fuser = _Fuser(draft, boundary, _live(draft.layers, outputs))
-    layers = [_without_scaling(layer, draft) for layer in fuser.run()]
+    layers = fuser.run()
+    if draft.rearranges or any(isinstance(layer, Product) for layer in layers):
+        boundary = structs.replace(boundary, inputs=tuple(fuser.ports.values()))
+        fuser = _Fuser(draft, boundary, _live(take_shortcuts(draft, layers, outputs), outputs))
+        layers = fuser.run()
+    layers = [_without_scaling(layer, draft) for layer in layers]
     names = Names()
     # Layers with weights claim their names first, so that users can set bit widths by exact module name.
     claimed = {
@@ -141,12 +162,16 @@ class _Fuser:
         The latest producer is tried first. A tensor that anything else reads must remain.
         """
         operands = sources(layer)
+        if layer.finish.qparams or (isinstance(layer, Scaling) and layer.finish != NOTHING_FUSED):
+            return layer  # An earlier pass has fused more into it than a producer could take over.
         for tensor in sorted(operands, key=lambda name: -self.positions.get(name, -1)):
             if tensor not in self.made or self.uses[tensor] > 1:
                 continue
             producer, qparams = self.made[tensor], self.qparams.get(tensor)
             if len(operands) > 1:
-                fused = None if qparams else _add_residual(producer, operands[operands[0] == tensor])
+                finish = replace(layer.finish, residual=operands[operands[0] == tensor])
+                repeats = self.draft.shapes[tensor] != self.draft.shapes[layer.target]
+                fused = None if qparams or repeats else _add_residual(producer, finish)
             else:
                 fused = _append(producer, layer, qparams)
             if fused:
@@ -175,13 +200,13 @@ class _Fuser:
         return replace(conv, source=before.source, weights=conv.weights * factors, bias=bias)
 
 
-def _add_residual(producer: Layer, residual: str) -> Layer | None:
-    """Returns the producer with a residual added to its sum, or None if it cannot take one."""
+def _add_residual(producer: Layer, finish: Finish) -> Layer | None:
+    """Returns the producer with a finish that adds a residual to its sum, or None if it cannot take one."""
     if not isinstance(producer, FusingLayer) or producer.finish != NOTHING_FUSED:
         return None
     if isinstance(producer, Scaling) and producer.as_function():
         return None
-    return replace(producer, finish=Finish(residual=residual))
+    return replace(producer, finish=finish)
 
 
 def _append(producer: Layer, layer: Scaling | AveragePool, qparams: QParams | None) -> Layer | None:
@@ -193,9 +218,15 @@ def _append(producer: Layer, layer: Scaling | AveragePool, qparams: QParams | No
     scaling = layer if isinstance(layer, Scaling) else None
     if not scaling and layer.finish == NOTHING_FUSED and not qparams:
         return producer
+    if scaling and isinstance(producer, AffineLayer) and not qparams:
+        gain, offset = producer.gain * scaling.factors, producer.offset * scaling.factors + scaling.bias
+        return replace(producer, gain=gain, offset=offset)
     if not isinstance(producer, FusingLayer):
         return None
     finish = producer.finish
+    if scaling and isinstance(producer, MatMul) and finish == NOTHING_FUSED and not qparams:
+        if scaling.as_function() and scaling.factors[0] > 0 and not scaling.bias.any():
+            return replace(producer, factor=producer.factor * float(scaling.factors[0]))
     if scaling and isinstance(producer, Conv) and not qparams:
         if conv := folded(producer, scaling):
             return conv

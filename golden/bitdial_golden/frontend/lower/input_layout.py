@@ -7,7 +7,7 @@ import numpy as np
 from bitdial_spec.host.operations import ELEMENTWISE, Array
 from bitdial_spec.model.boundary import Input
 
-from ..ir import WINDOWED, Node, Primitive, Terminal
+from ..ir import ROW_WISE, WINDOWED, Node, Primitive, Terminal
 from .views import View, as_transposition, extents, ramp
 
 
@@ -52,7 +52,8 @@ def _wanted_layout(start: Node, readers: Mapping[Node, list[Node]]) -> Array | N
         for reader in readers.get(node, []):
             if reader.op in WINDOWED and len(elements) == 1:
                 return elements[0].transpose(1, 2, 0)
-            if reader.op == Primitive.LINEAR:
+            last_axis = reader.op in ROW_WISE and reader.numbers in ((), (node.ndim - 1,))
+            if reader.op == Primitive.LINEAR or last_axis:
                 if node.size == node.shape[-1] and (np.diff(elements.ravel()) < 0).any():
                     return None
                 return elements.reshape(-1, elements.shape[-2] if node.ndim > 1 else 1, elements.shape[-1])
@@ -76,6 +77,7 @@ def _through(reader: Node, node: Node, elements: Array) -> Array | None:
         return elements.reshape([1 if size == 1 else lengths.pop(0) for size in reader.shape])
     passes = reader.op in ELEMENTWISE or reader.op in (
         Primitive.FUNCTION,
+        Primitive.NORM,
         "take",
         "concat",
         "mean",

@@ -5,6 +5,7 @@ those get layers too where they can, and `handover` chooses which of these are k
 """
 
 import numpy as np
+from msgspec import structs
 
 from bitdial_spec.errors import BitdialError
 from bitdial_spec.limits import MAX_LAYERS, MAX_WEIGHTS, check_limit
@@ -17,6 +18,8 @@ from .fuse import fuse
 from .handover import Handover, use_host_forms
 from .input_layout import place_input
 from .postprocess import build_boundary
+from .prelude import split_prelude
+from .rewrite import find_layers, find_products
 from .whole_numbers import whole_numbers
 
 
@@ -24,6 +27,9 @@ def lower(network: Network) -> Graph:
     """Returns the network's float graph, or raises one error that lists every node that cannot run."""
     results = [terminal.value for terminal in network.outputs if isinstance(terminal.value, Node)]
     use_host_forms(results)
+    find_layers(results)
+    prelude, inputs = split_prelude(network.inputs, results)
+    find_products(results)
     nodes = ancestors(results)
     emitter = Emitter(required=set(ancestors(node for node in nodes if node.core_only)))
     draft, views = emitter.draft, emitter.views
@@ -32,7 +38,7 @@ def lower(network: Network) -> Graph:
         for source in node.variables:
             readers.setdefault(source, []).append(node)
     ports, integer_inputs = [], []
-    for terminal in network.inputs:
+    for terminal in inputs:
         assert isinstance(terminal.value, Node)
         port, views[terminal.value] = place_input(terminal, draft.names.claim(terminal.name), readers)
         draft.shapes |= views[terminal.value].tensors
@@ -47,7 +53,7 @@ def lower(network: Network) -> Graph:
     boundary = build_boundary(tuple(ports), network.outputs, outputs, computed, whole, draft.names)
     if not boundary.outputs:
         raise BitdialError("none of the model's outputs depends on its inputs")
-    graph = fuse(draft, boundary)
+    graph = fuse(draft, structs.replace(boundary, prelude=prelude))
     check_limit("the model", len(graph.layers), "layers", MAX_LAYERS)
     check_limit("the model", sum(conv.weights.numel() for conv in graph.convs), "weights", MAX_WEIGHTS)
     return graph

@@ -25,7 +25,7 @@ def build_boundary(
 
     What it reads of `whole_numbers` is rounded, so that comparisons and arithmetic on them are exact.
     """
-    host = _Postprocessing(names)
+    host = HostSteps(names)
     for node in sorted([*read, *computed], key=lambda node: node.serial):
         value = host.fetch(node, read[node]) if node in read else host.compute(node)
         rounded = node in read and node in whole_numbers
@@ -49,7 +49,7 @@ def build_boundary(
     )
 
 
-class _Postprocessing:
+class HostSteps:
     """Collects the host's steps, their constants, and the tensors of the core that they read."""
 
     def __init__(self, names: Names) -> None:

@@ -68,6 +68,17 @@ class View:
         reshaped = self.reshaped or (op == "reshape" and extents(places.shape) != extents(self.places.shape))
         return View(self.tensors, places, fill, self.whole and op != "take", reshaped)
 
+    def broadcast(self, shape: Numbers) -> View:
+        if shape == self.places.shape:
+            return self
+        fill = None if self.fill is None else np.broadcast_to(self.fill, shape)
+        return View(self.tensors, np.broadcast_to(self.places, shape), fill)
+
+    def rows(self, axes: Sequence[int]) -> Array:
+        """Returns the places as a matrix, with the elements along these axes in each row."""
+        length = math.prod(self.places.shape[axis] for axis in axes)
+        return np.moveaxis(self.places, axes, range(-len(axes), 0)).reshape(-1, length)
+
     def of(self, tensor: str) -> View:
         """Returns the same arrangement of another tensor that has the same shape."""
         return replace(self, tensors={tensor: self.tensor_shape})
@@ -111,6 +122,19 @@ def tensor_view(tensor: str, shape: Shape) -> View:
     return View({tensor: shape}, ramp(shape), whole=True)
 
 
+def constant_view(values: Array) -> View:
+    fill = values.astype(np.float32) if values.any() else None
+    return View({}, np.full(values.shape, -1, np.int32), fill)
+
+
+def locate(view: View, places: Array) -> tuple[Array, Array]:
+    """Returns, for some places of a view, the place at which each one's pixel starts, and its channel."""
+    starts = _starts(view.tensors)
+    which = np.searchsorted(starts, places, "right") - 1
+    channels = (places - starts[which]) % np.array([*(shape[2] for shape in view.tensors.values()), 1])[which]
+    return places - channels, channels
+
+
 def join(pieces: Sequence[View | Array], axis: int) -> View:
     """Concatenates views and constants."""
     views = [piece for piece in pieces if isinstance(piece, View)]
@@ -119,9 +143,7 @@ def join(pieces: Sequence[View | Array], axis: int) -> View:
     places, fills = [], []
     for piece in pieces:
         if not isinstance(piece, View):
-            piece = View(
-                {}, np.full(piece.shape, -1, np.int32), piece.astype(np.float32) if piece.any() else None
-            )
+            piece = constant_view(piece)
         # Renumber the piece's places for the joined list of tensors.
         own = _starts(piece.tensors)[:-1]
         shifts = np.array(

@@ -24,13 +24,13 @@ from ..ir import (
     constant,
     elementwise,
     reshape,
-    take,
     transpose,
 )
 from ..lower.views import ramp
 from ..ops import activations, functions, movement, quantized, spatial
 from ..ops.activations import apply
 from ..ops.transposed import conv_transpose
+from . import sequences
 from .resize import resize
 
 
@@ -47,6 +47,7 @@ class OnnxCall:
     """For each operand that is a dequantized constant, the scale and the zero point of every element."""
     batch: int | str
     """The batch size that is built into the file, or the name of its symbolic batch size."""
+    operand_types: list[np.dtype[Any]] = field(default_factory=list)
     _read: set[str] = field(default_factory=set)
 
     def __getitem__(self, index: int) -> Any:
@@ -165,13 +166,6 @@ def _batch_norm(call: OnnxCall) -> Node:
     return activations.batch_norm(
         call[0], call[1], call[2], call[3], call[4], call.attribute("epsilon", 1e-5)
     )
-
-
-def _layer_norm(call: OnnxCall) -> Node:
-    call.attribute("stash_type")
-    axes = call.across(range(axis_of(call[0], call.attribute("axis", -1)), call[0].ndim))
-    y = activations.standardize(call[0], axes, call.attribute("epsilon", 1e-5)) * call[1]
-    return y if call[2] is None else y + call[2]
 
 
 def _dropout(call: OnnxCall) -> Any:
@@ -314,7 +308,7 @@ OPERATORS: dict[str, Converter] = {
     "MatMul": lambda c: quantized.matmul(c[0], c[1], c.operand_qparams),
     "Gemm": _gemm,
     "BatchNormalization": _batch_norm,
-    "LayerNormalization": _layer_norm,
+    **sequences.OPERATORS,
     "MaxPool": lambda c: _pool(c, False),
     "AveragePool": lambda c: _pool(c, True),
     "GlobalAveragePool": lambda c: spatial.adaptive_pool(c[0], (1,) * (c[0].ndim - 2), True),
@@ -375,7 +369,6 @@ OPERATORS: dict[str, Converter] = {
     "CumSum": _cumsum,
     "LpNormalization": _normalize,
     "TopK": _top,
-    "GatherElements": lambda c: movement.take_along(c[0], c[1], c.attribute("axis", 0)),
     # Movement.
     "Identity": lambda c: c[0],
     "Dropout": _dropout,
@@ -391,7 +384,6 @@ OPERATORS: dict[str, Converter] = {
     "Concat": lambda c: concat(c.operands, c.attribute("axis")),
     "Slice": _slice,
     "Split": _split,
-    "Gather": lambda c: take(c[0], c[1], c.attribute("axis", 0)),
     "ScatterND": _scatter,
     "Pad": _pad,
     "Expand": lambda c: movement.expand(c[0], c.for_one_sample(c.numbers(1, "shape"))),

@@ -159,6 +159,10 @@ class _Reader:
         call = OnnxCall(
             operands, attributes, len(node.output), self.dtype(node.output[0]), operand_qparams, batch
         )
+        call.operand_types = [
+            each.dtype if isinstance(each, np.ndarray) else self.dtype(name)
+            for name, each in zip(node.input, operands, strict=False)
+        ]
         if op in qdq.OPERATORS:
             call.dtype = self.dtype(node.input[0]) if op == "DequantizeLinear" else call.dtype
             results = qdq.OPERATORS[op](call)

@@ -100,13 +100,6 @@ def per_channel(x: Node, values: Any) -> Any:
     return reshape(values, (-1, *[1] * (x.ndim - 2)))
 
 
-def standardize(x: Node, axes: Iterable[int], epsilon: float) -> Node:
-    """Normalises to zero mean and unit variance over the axes, as a layer norm does."""
-    axes = tuple(axes)
-    centred = x - along("mean", x, axes)
-    return centred / apply("sqrt", along("mean", centred * centred, axes) + epsilon)
-
-
 def norm(x: Node, power: float, axes: Iterable[int], keep: bool = True) -> Node:
     """Returns the vector norm of order `power` over the axes."""
     if power <= 0:

@@ -63,6 +63,13 @@ def expand(x: Any, shape: Iterable[int]) -> Node:
     return tile(x, [size // have for size, have in zip(sizes, own, strict=True)])
 
 
+def moved_alike(x: Any, movement: Node) -> Any:
+    """Applies a reshape, a transpose or a take to another value of the same shape as its source."""
+    if movement.op == "take":
+        return take(x, movement.numbers[1:], movement.numbers[0])
+    return (reshape if movement.op == "reshape" else transpose)(x, movement.numbers)
+
+
 def swap(x: Any, first: int, second: int) -> Any:
     order = list(range(x.ndim))
     order[first], order[second] = order[second], order[first]

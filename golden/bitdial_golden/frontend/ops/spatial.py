@@ -273,8 +273,8 @@ def linear_interpolation(positions: Array, size: int) -> Array:
 def interpolate(x: Node, matrices: dict[int, Array]) -> Node:
     """Resamples each axis by its (outputs, inputs) matrix.
 
-    Linear upsampling by a whole factor equals nearest upsampling followed by a depthwise blur, which the core
-    can do. Any other resampling is a matrix product, which only the host can do.
+    Linear upsampling by a whole factor equals nearest upsampling followed by a depthwise blur, which any core
+    can do. Any other resampling is a matrix product, until `lower.rewrite` finds that the core must do it.
     """
     factors = {axis: len(matrix) // x.shape[axis] for axis, matrix in matrices.items()}
     spatial = x.ndim in (3, 4) and x.shape[0] == 1 and min(matrices, default=0) >= 2
@@ -291,12 +291,7 @@ def interpolate(x: Node, matrices: dict[int, Array]) -> Node:
         return conv(x, weights, None, Sliding.plain(blur.ndim), x.shape[1], host_form=blended)
     for axis, matrix in matrices.items():
         y = swap(x, axis, -1)
-        y = Node("matmul", (y, matrix.T), (*y.shape[:-1], len(matrix)))
-        y.reason = (
-            "the core upsamples by nearest neighbour, or linearly by a whole factor without aligned corners; "
-            "use one of those"
-        )
-        x = swap(y, axis, -1)
+        x = swap(Node("matmul", (y, matrix.T), (*y.shape[:-1], len(matrix))), axis, -1)
     return x
 
 

@@ -17,6 +17,7 @@ from ..ir import Node, Unsupported, along, axis_of, concat, constant, refused, r
 from ..ops import activations, functions, movement, quantized, spatial
 from ..ops.activations import apply
 from ..ops.transposed import conv_transpose
+from . import sequences
 
 
 class AtenCall:
@@ -26,6 +27,8 @@ class AtenCall:
         self.arguments, self.shape, self.dtype = arguments, shape, dtype
         self.qparams: list[quantized.ElementQParams] = [None] * len(arguments)
         """For each argument, its parameters if it is a dequantized constant."""
+        self.types: dict[str, torch.dtype | None] = {}
+        """The type of each argument that is a tensor."""
 
     def __getitem__(self, key: int | slice | str) -> Any:
         """Returns an argument by position or by name. A name that this overload lacks returns None."""
@@ -100,19 +103,15 @@ def _with_indices(values: Node) -> list[Node]:
 
 
 def _batch_norm(call: AtenCall) -> Node:
-    if call["training"] or call["use_input_stats"] or call["running_mean"] is None:
+    if call["use_input_stats"]:
+        return sequences.group_norm(call, call[0].shape[1])
+    if call["training"] or call["running_mean"] is None:
         raise Unsupported(
             "it has no running statistics; set track_running_stats=True, and train or calibrate it"
         )
     return activations.batch_norm(
         call[0], call["weight"], call["bias"], call["running_mean"], call["running_var"], call["eps"]
     )
-
-
-def _layer_norm(call: AtenCall) -> Node:
-    y = activations.standardize(call[0], range(-len(call["normalized_shape"]), 0), call["eps"])
-    y = y if call["weight"] is None else y * call["weight"]
-    return y if call["bias"] is None else y + call["bias"]
 
 
 def _dropout(call: AtenCall) -> Any:
@@ -192,16 +191,6 @@ def _split(call: AtenCall) -> list[Node]:
     return movement.split(call[0], sizes, call["dim"])
 
 
-def _index(call: AtenCall) -> Any:
-    chosen = [(axis, index) for axis, index in enumerate(call[1]) if index is not None]
-    if len(chosen) > 1:
-        raise Unsupported("it indexes several axes at once; index them one after the other")
-    axis, index = chosen[0][0], constant(chosen[0][1], "index")
-    if index.dtype == bool and index.ndim > 1:
-        raise Unsupported("its mask covers several axes; index them one after the other")
-    return take(call[0], np.flatnonzero(index) if index.dtype == bool else index, axis)
-
-
 def _along_each(call: AtenCall, reorder: Callable[[Any, int], Any]) -> Any:
     """Reorders each axis in `dims`. `reorder` takes the axis's indices and its position in `dims`."""
     x = call[0]
@@ -268,6 +257,7 @@ def _rrelu(call: AtenCall) -> Node:
 
 # A key lists all the operators that share a converter.
 _TABLE: dict[str, Converter] = {
+    **sequences.TABLE,
     **{f"{op} special_{op}": _direct(op) for op in ELEMENTWISE},
     **{f"{op} special_{op}": _composed(function) for op, function in functions.BY_TORCH_NAME.items()},
     **{alias: _direct(op) for alias, op in ALIASES.items()},
@@ -280,7 +270,6 @@ _TABLE: dict[str, Converter] = {
     ),
     "batch_norm instance_norm": _batch_norm,
     "native_batch_norm_legit_no_training": lambda c: [_batch_norm(c), None, None],
-    "layer_norm": _layer_norm,
     "max_pool1d": lambda c: _pool(c, 1, False),
     "max_pool2d": lambda c: _pool(c, 2, False),
     "max_pool1d_with_indices": lambda c: _with_indices(_pool(c, 1, False)),
@@ -362,7 +351,6 @@ _TABLE: dict[str, Converter] = {
         c[0], 2 if c[1] is None else c[1], c.axes, bool(c["keepdim"])
     ),
     "topk": lambda c: movement.top(c[0], c["k"], axis_of(c[0], c["dim"]), c["largest"]),
-    "gather": lambda c: movement.take_along(c[0], c["index"], c["dim"]),
     # Movement.
     "clone contiguous detach alias lift_fresh_copy positive": lambda c: c[0],
     "dropout feature_dropout alpha_dropout feature_alpha_dropout": _dropout,
@@ -377,8 +365,7 @@ _TABLE: dict[str, Converter] = {
     "stack": lambda c: concat([movement.unsqueeze(each, [c["dim"]]) for each in c[0]], c["dim"]),
     "slice": lambda c: movement.cut(*c[:]),
     "narrow": lambda c: take(c[0], c["start"] + np.arange(c["length"]), c["dim"]),
-    "select index_select": lambda c: take(c[0], c["index"], c["dim"]),
-    "index": _index,
+    "select": lambda c: take(c[0], c["index"], c["dim"]),
     "split split_with_sizes chunk": _split,
     "unbind": lambda c: [take(c[0], index, c["dim"]) for index in range(c[0].shape[c["dim"]])],
     "flip": lambda c: _along_each(c, lambda order, _: order[::-1]),

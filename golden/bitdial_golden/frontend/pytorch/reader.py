@@ -238,6 +238,12 @@ def _call(node: fx.Node, args: Any, kwargs: Any) -> Any:
             tuple(getattr(first, "shape", ())),
             getattr(first, "dtype", None),
         )
+        given = dict(zip(named, node.args, strict=False)) | node.kwargs
+        call.types = {
+            name: getattr(each.meta.get("val"), "dtype", None)
+            for name, each in given.items()
+            if isinstance(each, fx.Node)
+        }
         result = OPERATORS[op](call)
         if isinstance(result, np.ndarray):
             return torch.tensor(result, dtype=call.dtype)
