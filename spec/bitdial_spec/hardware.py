@@ -17,6 +17,9 @@ more would only make urgent reads wait behind others."""
 URGENT_BYTES = 1024
 """Weights are read ahead of loads while fewer bytes than this are in the weight FIFO or on their way."""
 
+ROWS_AHEAD = 5
+"""The row unit gathers this many rows' statistics before it maps the first of those rows."""
+
 QUEUE_INSTRUCTIONS = 8
 """The fewest instructions that each queue has room for, behind the one that is running."""
 

@@ -1,7 +1,8 @@
 """The layouts of the records that pass between the core's units."""
 
 from amaranth import Shape, signed
-from amaranth.lib import data
+from amaranth.lib import data, stream, wiring
+from amaranth.lib.wiring import In, Out
 from amaranth.utils import ceil_log2, exact_log2
 
 from bitdial_spec.config import LOOKUP_SLOTS, WORD_BYTES, Config
@@ -94,13 +95,25 @@ class Layouts:
         self.loaded_word = data.StructLayout(
             {"chip": self.address, "lookup": 1, "last": 1, "data": WORD_BITS}
         )
-        # A read or write of the scratchpad by the DMA.
+        # A read or write of the scratchpad by the DMA or the row unit.
         self.access = data.StructLayout(
             {
                 "address": self.address,
                 "bank": config.banks,  # the address's bank, one-hot
                 "write": 1,
                 "data": WORD_BITS,
+            }
+        )
+        # The row unit's reads and writes. `last` marks a write that `written` is to confirm.
+        self.row_request = data.StructLayout(
+            {"address": self.address, "write": 1, "last": 1, "data": WORD_BITS}
+        )
+        self.row_port = wiring.Signature(
+            {
+                "requests": Out(stream.Signature(self.row_request)),
+                "answered": In(1),
+                "answer": In(WORD_BITS),
+                "written": In(1),
             }
         )
 

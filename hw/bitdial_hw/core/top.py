@@ -18,6 +18,7 @@ from .dma.scratchpad_port import ScratchpadPort
 from .dma.write_master import WriteMaster
 from .engine.top import Engine
 from .layouts import WORD_BITS, Layouts
+from .rows.top import RowUnit
 
 
 class Core(wiring.Component):
@@ -116,4 +117,13 @@ class Core(wiring.Component):
             events.beat_read.eq(read_master.beat_read),
             events.word_sent.eq(write_master.word_sent),
         ]
+        if config.transformers:
+            m.submodules.row_unit = rows = haltable(RowUnit(config, fast=self.fast))
+            connect(m, dispatcher.rows, rows.words)
+            connect(m, rows.port, scratchpad_port.rows)
+            m.d.comb += [
+                rows.progress.eq(controller.progress),
+                events.rows.eq(rows.done),
+                events.row_read.eq(rows.busy),
+            ]
         return m

@@ -1,6 +1,13 @@
 """cocotb benches. Each is a module of tests that runs inside a simulator; `regression` starts them."""
 
-BENCHES = {"array": "array", "output": "output", "dma": "core", "control": "core", "core": "core"}
+BENCHES = {
+    "array": "array",
+    "output": "output",
+    "rows": "rows",
+    "dma": "core",
+    "control": "core",
+    "core": "core",
+}
 """Maps each bench's module to the design that it runs on."""
 
 CONFIG_VARIABLE = "BITDIAL_BENCH_CONFIG"

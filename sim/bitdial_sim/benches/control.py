@@ -13,8 +13,11 @@ from bitdial_spec.isa import (
     TRACE_DEPTH,
     TRACE_WORDS,
     Compute,
+    Gains,
     Instruction,
     Opcode,
+    Operation,
+    Row,
     Transfer,
     encode,
     wait_fields,
@@ -23,6 +26,7 @@ from bitdial_spec.registers import BASE_ALIGNMENT, REGISTERS, WIDTHS_OFFSET, Con
 
 from .bus import CHANNELS, MEMORY_BYTES, BusTransport, bus_test
 from .environment import CONFIG
+from .row_model import RowModel
 
 WORDS = 2046
 """The size of the memory window. It is no multiple of a burst, so the window ends inside one."""
@@ -116,6 +120,43 @@ def transfers_beside_outputs(bus: BusTransport) -> None:
     host = _Host(bus)
     for _ in range(3):
         host.check_a_run(replace(CONV, planes=1, tiles=16, width=16))
+
+
+@bus_test(cycles=30_000)
+def rows_beside_other_queues(bus: BusTransport) -> None:
+    """The row unit shares the scratchpad's port, waits and is waited for. Without it, ROW is illegal."""
+    host = _Host(bus)
+    steps = {f"{side}_inner_step": 6 for side in ("source", "other", "target")}
+    sizes = {"channels": 45, "other_channels": 45, "count": 45, "inner": 24, **steps}
+    gains = {"gains": Gains.UNIFORM, "gain": 1 << 14, "gain_shift": 1, "shift": -2, "epsilon": 1}
+    norm = Row(operation=Operation.NORM, wait_loads=1, source=200, other=200, target=350, **sizes, **gains)
+    load = replace(LOAD, chip=norm.source, run=6 * norm.inner)
+    if not CONFIG.transformers:
+        host.start([load, norm])
+        assert host.finish() == (Fault.ILLEGAL_INSTRUCTION, PROGRAM + Transfer.WORDS)
+        return
+    data = bus.random.bytes(load.run * WORD_BYTES)
+    model = RowModel(np.zeros((CONFIG.scratchpad_words, WORD_BYTES), np.int8))
+    model.chip[load.chip :][: load.run] = np.frombuffer(data, np.int8).reshape(-1, WORD_BYTES)
+    model.run(norm)
+    bus.write_memory(host.window.start, data)
+    # Alone, it runs for longer than the watchdog allows a stall to last.
+    host.start([load, norm, replace(norm, wait_loads=0)])
+    assert host.finish() == (Fault.NONE, 0) and host.get("ROW_INSTRUCTIONS") == [2]
+    host.start([load, replace(norm, source=0, other=0)])
+    bus.wait(400)
+    host.abandon()
+    beside = replace(CONV, planes=1, tiles=16, width=16), replace(load, chip=100, run=100, inner=2)
+    copy = replace(STORE, memory=200, chip=load.chip, run=load.run)
+    store = replace(copy, memory=200 + load.run, chip=norm.target, wait_rows=1)
+    host.start([load, norm, *beside, copy, store])
+    assert host.finish() == (Fault.NONE, 0)
+    stored = bus.read_memory(host.window.start + copy.memory * WORD_BYTES, 2 * len(data))
+    assert stored == data + model.chip[norm.target :][: load.run].tobytes()
+    for stuck in replace(LOAD, wait_rows=1), replace(CONV, wait_rows=1), replace(norm, wait_stores=1):
+        host.start([LOAD, stuck])
+        assert host.finish()[0] == Fault.STALLED
+        assert host.get("LOADS", "COMPUTES", "ROW_INSTRUCTIONS") == [1, 0, 0]
 
 
 @bus_test(cycles=30_000)

@@ -1,13 +1,15 @@
 """The Verilog that the benches run on."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 
-from amaranth import Cat, Module, Signal
+from amaranth import Cat, Module, Signal, Value
 from amaranth.lib import wiring
 
 from bitdial_hw.core.engine.array import Array
 from bitdial_hw.core.engine.cell import WordCell, cell_form
 from bitdial_hw.core.engine.output_stage import OutputStage
+from bitdial_hw.core.rows.top import RowUnit
 from bitdial_hw.export.verilog import LINT_WAIVERS, convert, primitive_models
 from bitdial_spec.config import Config
 
@@ -15,6 +17,9 @@ from ..tools.design import core_sources
 
 FAST = "fast_"
 """The outputs of the array that is made of `WordCell` have this prefix."""
+
+ROWS_CONFIG = Config(scratchpad_kib=32)
+"""The row unit is the same in every core but for the width of its addresses, so its bench has one size."""
 
 
 def top_module(design: str) -> str:
@@ -30,6 +35,8 @@ def design_sources(design: str, config: Config) -> dict[str, bytes]:
     if design == "array":
         shipped = cell_form(config, fast=False)
         units = {"": Array(config, cell=shipped), FAST: Array(config, cell=WordCell)}
+    elif design == "rows":
+        units = {"": RowUnit(ROWS_CONFIG, fast=False)}
     else:
         units = {"": OutputStage(config)}
     top = top_module(design)
@@ -46,9 +53,19 @@ def _side_by_side(top: str, units: Mapping[str, wiring.Component]) -> str:
     ports: dict[str, Signal] = {}
     for prefix, unit in units.items():
         m.submodules[f"{prefix}unit"] = unit
-        for name, member in unit.signature.members.items():
-            inner, is_output = Cat(getattr(unit, name)), member.flow == wiring.Out
+        for name, member, inner in _ports(unit):
+            is_output = member.flow == wiring.Out
             name = prefix + name if is_output else name
             port = ports.setdefault(name, Signal(len(inner), name=name))
             m.d.comb += port.eq(inner) if is_output else inner.eq(port)
     return convert(m, top, list(ports.values()))
+
+
+def _ports(unit: wiring.Component) -> Iterator[tuple[str, wiring.Member, Value]]:
+    """Yields a unit's ports. The name of one that is inside an interface is its path, joined by `_`."""
+    named = itertools.groupby(
+        unit.signature.flatten(unit), lambda port: "_".join(part for part in port[0] if isinstance(part, str))
+    )
+    for name, group in named:
+        _, members, values = zip(*group, strict=True)
+        yield name, members[0], Cat(values)

@@ -29,6 +29,7 @@ def events_layout(config: Config) -> data.StructLayout:
         {
             **dict.fromkeys(("dispatched", "finished", *PROGRESS.members), 1),
             **dict.fromkeys(("busy", "blocked", "empty", "trace_request", "beat_read", "word_sent"), 1),
+            "row_read": 1,
             "weight_bytes": range(2 * config.block_bytes),
         }
     )
@@ -123,7 +124,10 @@ class Controller(wiring.Component):
         # The watchdog counts the cycles since anything last moved.
         idle_cycles = state(32)
         active = register(
-            m, Cat(events.busy, events.beat_read, events.word_sent, events.dispatched, self.halt).any()
+            m,
+            Cat(
+                events.busy, events.beat_read, events.word_sent, events.row_read, events.dispatched, self.halt
+            ).any(),
         )
         m.d.sync += idle_cycles.eq(Mux(active, 0, idle_cycles + 1))
         stalled = register(m, less(registers.watchdog, idle_cycles) & ~active)

@@ -9,7 +9,7 @@ from bitdial_hw.lib.fsm import OneHot
 from bitdial_hw.lib.pipeline import ram, register, select, split, state
 from bitdial_hw.lib.streams import fires
 from bitdial_spec.config import Config
-from bitdial_spec.isa import MEMORY_BITS, Compute, Opcode, Transfer
+from bitdial_spec.isa import MEMORY_BITS, Compute, Opcode, Row, Transfer
 from bitdial_spec.layers import WIDTHS
 from bitdial_spec.registers import MAX_LAYERS, WIDTHS_PER_REGISTER, Fault
 
@@ -20,17 +20,19 @@ PROGRAM = data.StructLayout({"start": MEMORY_BITS, "words": MEMORY_BITS})
 WIDTHS_WRITE = data.StructLayout(
     {"enable": 1, "index": range(MAX_LAYERS // WIDTHS_PER_REGISTER), "widths": 32}
 )
-QUEUES = ("loads", "stores", "computes", "fetches")
+QUEUES = ("loads", "stores", "computes", "fetches", "rows")
 
 
 class Dispatcher(wiring.Component):
     """Asks for the program when it leaves reset, and copies each instruction to its queue.
 
     A compute instruction leaves with its bit width filled in, and its first words also go to the weight
-    fetcher. `dispatched` pulses for each instruction, and `finished` rises after the last.
+    fetcher. `dispatched` pulses for each instruction, and `finished` rises after the last. ROW is illegal
+    in a core without `transformers`.
     """
 
     def __init__(self, config: Config) -> None:
+        self.transformers = config.transformers
         super().__init__(
             {
                 "program": In(PROGRAM),
@@ -54,6 +56,7 @@ class Dispatcher(wiring.Component):
         is_load = register(m, head.opcode.matches(Opcode.LOAD, Opcode.LOAD_LOOKUP))
         is_store = register(m, head.opcode.matches(Opcode.STORE, Opcode.TRACE))
         is_compute = register(m, head.opcode == Opcode.COMPUTE)
+        is_row = register(m, (head.opcode == Opcode.ROW) & self.transformers)
 
         # One register feeds all the queues. `pending` has a bit for each queue that has yet to take the word.
         word = state(WORD_BITS)
@@ -98,9 +101,12 @@ class Dispatcher(wiring.Component):
         # Checks the opcode and the bit width, and chooses the queues.
         with fsm.state("DECODE"):
             m.d.sync += [first_word.eq(0), words_left.eq(Transfer.WORDS - 1)]
-            m.d.sync += targets.eq(Cat(is_load, is_store, is_compute, is_compute))
+            m.d.sync += targets.eq(Cat(is_load, is_store, is_compute, is_compute, is_row))
             m.d.comb += self.dispatched.eq(1)
             with m.If(is_load | is_store):
+                fsm.go("COPY")
+            with m.Elif(is_row):
+                m.d.sync += words_left.eq(Row.WORDS - 1)
                 fsm.go("COPY")
             with m.Elif(is_compute & (planes >= 1) & (planes <= max(WIDTHS))):
                 m.d.sync += [first_word.eq(1), words_left.eq(Compute.WORDS - 1)]

@@ -22,7 +22,8 @@ class ScratchpadPort(wiring.Component):
     """Writes loaded words to the scratchpad or the lookup memory, and reads the words of store bursts.
 
     Loads have priority at the scratchpad, because a waiting load holds up the read channel. `load_done`
-    pulses when an instruction's last word has been written.
+    pulses when an instruction's last word has been written. The row unit, if there is one, gets the cycles
+    that loads and stores leave.
     """
 
     def __init__(self, config: Config) -> None:
@@ -40,16 +41,20 @@ class ScratchpadPort(wiring.Component):
                 "bursts": Out(stream.Signature(layouts.burst)),
                 "words": Out(stream.Signature(WORD_BITS, always_ready=True)),
                 "word_sent": In(1),
+                **({"rows": In(layouts.row_port)} if config.transformers else {}),
             }
         )
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        layout = data.StructLayout({"access": self.layouts.access, "lookup": 1, "last": 1})
+        layout = data.StructLayout({"access": self.layouts.access, "lookup": 1, "last": 1, "row": 1})
         m.submodules.skid = skid = Skid(layout)
-        reads = self._gather(m)
+        reading = fires(self.access) & ~self.access.payload.write
+        reads = self._gather(m, reading & ~skid.o.payload.row)
         load, request = self.loaded_words, skid.i.payload
         address = Mux(load.valid, load.payload.chip, reads.payload)
+        if self.config.transformers:
+            address = Mux(load.valid | reads.valid, address, self.rows.requests.payload.address)
         m.d.comb += [
             skid.i.valid.eq(load.valid | reads.valid),
             load.ready.eq(skid.i.ready),
@@ -61,6 +66,8 @@ class ScratchpadPort(wiring.Component):
             request.lookup.eq(load.valid & load.payload.lookup),
             request.last.eq(load.valid & load.payload.last),
         ]
+        if self.config.transformers:
+            self._serve_rows(m, skid, ~load.valid & ~reads.valid, reading)
 
         request = skid.o.payload
         written = self._write_lookup(m, skid.o.valid & request.lookup, request.access)
@@ -69,8 +76,25 @@ class ScratchpadPort(wiring.Component):
             self.access.valid.eq(skid.o.valid & ~request.lookup),
             skid.o.ready.eq(Mux(request.lookup, written, self.access.ready)),
         ]
-        m.d.sync += self.load_done.eq(fires(skid.o) & request.last)
+        m.d.sync += self.load_done.eq(fires(skid.o) & request.last & ~request.row)
         return m
+
+    def _serve_rows(self, m: Module, skid: Skid, unused: Value, reading: Value) -> None:
+        """Lets the row unit's request into `skid` while the port is `unused`, and answers it."""
+        rows, request, granted = self.rows.requests, skid.i.payload, skid.o.payload
+        m.d.comb += rows.ready.eq(skid.i.ready & unused)
+        with m.If(~self.loaded_words.valid):
+            m.d.comb += request.access.data.eq(rows.payload.data)
+        with m.If(unused):
+            m.d.comb += [
+                skid.i.valid.eq(rows.valid),
+                request.access.write.eq(rows.payload.write),
+                request.last.eq(rows.payload.last),
+                request.row.eq(1),
+            ]
+        answered = delay(m, reading & granted.row, Scratchpad.READ_LATENCY, reset=True, name="row_read")
+        m.d.comb += [self.rows.answered.eq(answered), self.rows.answer.eq(self.read_data)]
+        m.d.sync += self.rows.written.eq(fires(self.access) & granted.last & granted.row)
 
     def _write_lookup(self, m: Module, valid: Value, word: data.View) -> Value:
         """Writes a word to the lookup memory, a row a cycle. Returns whether this cycle writes its last row.
@@ -98,10 +122,11 @@ class ScratchpadPort(wiring.Component):
         ]
         return last
 
-    def _gather(self, m: Module) -> stream.Interface:
+    def _gather(self, m: Module, issued: Value) -> stream.Interface:
         """Steps through the words of each store burst, and sends them to the write master.
 
         The words come from the scratchpad or from a trace record. Returns the scratchpad addresses to read.
+        `issued` says when the scratchpad takes one of them.
         """
         reads = stream.Signature(self.layouts.address).create(path=("reads",))
         active = Signal()
@@ -119,13 +144,7 @@ class ScratchpadPort(wiring.Component):
         reserved = Signal(range(capacity + 1))
         unanswered = Signal(4)
         room = register(m, reserved < capacity - UNCOUNTED_STEPS)
-        answered = delay(
-            m,
-            fires(self.access) & ~self.access.payload.write,
-            Scratchpad.READ_LATENCY,
-            reset=True,
-            name="read_issued",
-        )
+        answered = delay(m, issued, Scratchpad.READ_LATENCY, reset=True, name="read_issued")
         # A trace record waits for earlier scratchpad reads, which its words would otherwise overtake.
         sending_record = Signal()
         m.d.sync += sending_record.eq(

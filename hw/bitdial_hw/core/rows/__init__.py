@@ -1,0 +1,1 @@
+"""The row unit, which runs ROW instructions: normalization, softmax, products and transposition."""
