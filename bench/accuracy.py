@@ -34,6 +34,7 @@ TINY = Path("models", "mlperf_tiny")
 TIMM = {
     "mobilenetv3": "mobilenetv3_small_100.lamb_in1k",
     "efficientnet_b0": "efficientnet_b0.ra_in1k",
+    "efficientnet_lite0": "efficientnet_lite0.ra_in1k",
 }
 NETWORKS = {
     **{

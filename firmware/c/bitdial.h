@@ -98,8 +98,8 @@ bitdial_result bitdial_load(bitdial_model *model, bitdial_core *core, const void
  * model's memory starts there, bitdial_load() copies nothing. */
 uint32_t bitdial_data_offset(const void *file, size_t file_size);
 
-/* Set the bit widths of later runs, which are 8 at first. No weights are moved. bitdial_set_bits() leaves the
- * first, last and depthwise layers at 8. bitdial_set_widths() takes a bit width for each layer with weights,
+/* Set the bit widths of later runs, which are 8 at first. No weights are moved. bitdial_set_bits() is Python's
+ * bits=n, so some layers stay wider. bitdial_set_widths() takes a bit width for each layer with weights,
  * and keeps the pointer.
  *
  * Both refuse widths that have collapsed, and then change nothing. bitdial_load() refuses a model that

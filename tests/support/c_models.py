@@ -9,11 +9,13 @@ from bitdial_spec.model.boundary import Boundary, Input, Output, Result, Step
 
 def classifier():
     sketch = Sketch(1)
-    x = sketch.conv(sketch.input(6, 5, 3), 16, 3, pads=1, pinned=True)
+    x = sketch.conv(sketch.input(6, 5, 3), 16, 3, pads=1)
     for _ in range(9):  # More layers than one WIDTHS register holds.
         x = sketch.conv(x, 16)
     sketch.conv(x, 10, (6, 5), pinned=True, wide=True)
-    return msgspec.structs.replace(sketch.model(), prepared=(8, 4))
+    model = sketch.model()
+    stem = msgspec.structs.replace(model.layers[0], allowed=(8, 6, 4))
+    return msgspec.structs.replace(model, layers=(stem, *model.layers[1:]), prepared=(8, 4))
 
 
 def measured():

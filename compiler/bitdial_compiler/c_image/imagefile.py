@@ -63,7 +63,7 @@ class FileHeader:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerRecord:
-    pinned: int = bits(32, "1 if a single bit width leaves the layer at 8 bits")
+    allowed: int = bits(32, "Bit n - 1 is set if a single bit width may give the layer n bits")
     shares: int = bits(32 * len(WIDTHS), "At 1 to 8 bits, its share of the loss at which the model collapses")
 
 
@@ -143,10 +143,8 @@ def _refusals(model: QuantizedModel, image: Image, force: bool) -> tuple[list[La
         total = sum(shares[name][widths[name] - 1] for name in image.width_layers)
         if (total >= WHOLE_SHARE) != has_collapsed(model, widths):
             exceptions.add(zlib.crc32(bytes(widths[name] for name in image.width_layers)))
-    pinned = {conv.name: conv.pinned for conv in model.convs}
-    layers = [
-        LayerRecord(pinned=int(pinned[name]), shares=_words(*shares[name])) for name in image.width_layers
-    ]
+    allowed = {conv.name: sum({1 << (conv.width(n) - 1) for n in WIDTHS}) for conv in model.convs}
+    layers = [LayerRecord(allowed=allowed[name], shares=_words(*shares[name])) for name in image.width_layers]
     return layers, sorted(exceptions)
 
 

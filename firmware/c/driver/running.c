@@ -33,11 +33,12 @@ bitdial_result bitdial_start(bitdial_model *model) {
     if (model->lost_inputs) return fail(core, BITDIAL_NO_RESULT, "no input", 0, 0);
 
     /* The layers are taken last to first, so that each register's first layer ends in its lowest nibble. */
-    const uint8_t *const pinned = layer_records(model) + BITDIAL_LAYER_PINNED;
+    const uint8_t *const allowed = layer_records(model) + BITDIAL_LAYER_ALLOWED;
     const uint32_t layers = HEADER(WIDTHS);
     uint32_t nibbles = 0;
     for (uint32_t layer = layers; layer--;) {
-        const uint32_t uniform = pinned[layer * BITDIAL_LAYER_BYTES] ? FULL_WIDTH : model->bits;
+        uint32_t uniform = model->bits;
+        while (uniform < FULL_WIDTH && !(allowed[layer * BITDIAL_LAYER_BYTES] >> (uniform - 1) & 1)) uniform++;
         nibbles = nibbles << 4 | ((model->widths ? model->widths[layer] : uniform) & 15);
         if (layer % BITDIAL_WIDTHS_PER_REGISTER == 0)
             write_register(core, BITDIAL_REG_WIDTHS + layer / BITDIAL_WIDTHS_PER_REGISTER * 4, nibbles);

@@ -67,8 +67,8 @@ class Quantizer(Protocol):
         """Returns the layer's weight codes, and the tables for applying them to `source`."""
 
     @property
-    def pinned(self) -> bool:
-        """Whether the layer stays at 8 bits when the user gives one bit width for the whole model."""
+    def allowed(self) -> tuple[int, ...]:
+        """The widths that the layer may take when the user gives one bit width for the whole model."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -228,7 +228,8 @@ class Conv(FusingLayer):
             weights=codes,
             tables=tables,
             finish=finish,
-            pinned=quantizer.pinned,
+            pinned=quantizer.allowed == (8,),
+            allowed=quantizer.allowed,
         )
 
 

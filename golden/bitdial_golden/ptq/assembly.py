@@ -68,6 +68,10 @@ class _LayerQuantizer:
     pinned: bool
 
     @property
+    def allowed(self) -> tuple[int, ...]:
+        return self.weights_by_layer[self.layer.name].allowed if self.pinned else tuple(layers.WIDTHS)
+
+    @property
     def _sum_qparams(self) -> QParams:
         return self.qparams[sum_site(self.layer)].coarse
 

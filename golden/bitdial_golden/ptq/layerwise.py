@@ -12,12 +12,13 @@ from bitdial_spec.host.batches import Inputs
 
 from ..graph import Conv, Graph, QParams
 from .correction import correct
+from .end_layers import EndLayers
 from .matching import MATCHED_POSITIONS, match_outputs
 from .moments import Covariance, tap_covariance, tap_means
 from .options import Options
 from .qparams import Site
-from .rounding import Rounded, round_to_nearest, round_to_targets
-from .streams import FLOAT, Streams
+from .rounding import MAX_TRIALS, Rounded, round_to_nearest, round_to_targets
+from .streams import FLOAT, Patches, Streams
 from .targets import Target, grouped, refit
 from .weights import Weights, midpoint_weights, pinned_layers, shared_layers
 
@@ -28,6 +29,8 @@ PATCH_ELEMENTS = 1 << 27
 """It takes fewer if they would have more elements than this, or their sums more bytes."""
 MAP_PIXELS = 64
 """An output with at least this many positions counts as a map."""
+END_TRIALS = 256
+"""A first or last layer that is narrowed tries up to this many ranges, since its few weights matter most."""
 
 
 def nearest_weights(graph: Graph, options: Options) -> dict[str, Weights]:
@@ -54,18 +57,29 @@ def fitted_weights(
     # In a detector's map of scores, nearly every position is background. A refit to the average position
     # lowers the few scores that matter, which at 8 bits does more harm than the errors that it removes.
     maps = any(math.prod(graph.shapes[port.tensor][:2]) >= MAP_PIXELS for port in graph.boundary.outputs)
+    ends = EndLayers(graph, samples, options)
 
-    def fit(conv: Conv) -> Weights:
-        group = uses[conv.name]
+    def choose(conv: Conv) -> Weights:
+        group, count = uses[conv.name], patch_count(conv)
+        if len(group) == 1 and ends.may_follow(conv):
+            patches = streams.patches(conv, ends.widths, count)
+            even, odd = patches.halves()
+            if ends.can_bear(conv, fit(conv, ends.widths, even), odd):
+                streams.unpin(conv, ends.floor)
+                return dataclasses.replace(fit(conv, ends.widths, patches), allowed=ends.widths)
+            del patches, even, odd
         widths = (8,) if all(each.name in pinned for each in group) else options.bits
-        patches = streams.patches(conv, widths, patch_count(conv))
+        return fit(conv, widths, streams.patches(conv, widths, count))
+
+    def fit(conv: Conv, widths: Sequence[int], patches: Patches) -> Weights:
+        group = uses[conv.name]
         fixed = bool(conv.given) or len(group) > 1
         targets = aims = refit(conv, patches, widths, keep_weights=fixed, keep_widest=maps)
         patches = patches.some(MATCHED_POSITIONS[-1])
         if covariance := pooled.pop(conv, None):
             aims = {n: dataclasses.replace(each, covariance=covariance) for n, each in targets.items()}
         if conv is group[0]:
-            chosen[conv] = _plain(conv, aims, options)
+            chosen[conv] = _plain(conv, aims, options, END_TRIALS if conv.name in pinned else MAX_TRIALS)
         plain = chosen[group[0]]
         corrected = match_outputs(conv, correct(conv, plain, targets, options), patches, options)
         return _switched_off(conv, corrected, plain, targets[8].weights)
@@ -75,7 +89,7 @@ def fitted_weights(
         desc="rounding", total=total, unit="", unit_scale=True, disable=None, delay=1, leave=False
     ) as progress:
         for conv in graph.convs:
-            weights[conv.name] = fit(conv)
+            weights[conv.name] = choose(conv)
             progress.update(conv.weights.numel())
     return weights
 
@@ -109,12 +123,16 @@ def _pooled_covariances(
     return pooled
 
 
-def _plain(conv: Conv, targets: Mapping[int, Target] | None, options: Options) -> Weights:
+def _plain(conv: Conv, targets: Mapping[int, Target] | None, options: Options, trials: int = 1) -> Weights:
     """Returns a layer's codes, with the same tables for every width. A source model's own codes are kept."""
     if given := conv.given:
         rounded = Rounded(given.codes, given.scale / 2, given.zero_point * 2 + 1)
     else:
-        rounded = round_to_targets(targets, options) if targets else round_to_nearest(grouped(conv), options)
+        rounded = (
+            round_to_targets(targets, options, trials)
+            if targets
+            else round_to_nearest(grouped(conv), options)
+        )
     codes = rounded.codes.reshape(conv.weights.shape).contiguous().numpy()
     return midpoint_weights(codes, np.ravel(rounded.scale), np.ravel(rounded.zero), conv.bias.numpy())
 

@@ -39,11 +39,11 @@ def match_outputs(conv: Conv, weights: Weights, patches: Patches, options: Optio
     def output(total: Tensor) -> Tensor:
         return floating.activate(finish, floating.clamped(finish, total, {}))
 
-    exact = _sums(patches, FLOAT, conv.weights, conv.bias) + patches.residuals.get(FLOAT, 0)
+    exact = real_sums(patches, FLOAT, conv.weights, conv.bias) + patches.residuals.get(FLOAT, 0)
     wanted_spread, wanted_mean = torch.std_mean(output(exact), 0)
     scales, _, biases = weights.tables()
     for width in widths:
-        own = _sums(patches, width, *map(torch.from_numpy, weights.real(width)))
+        own = real_sums(patches, width, *map(torch.from_numpy, weights.real(width)))
         spread, mean = torch.std_mean(own, 0)
         total, centred = own + patches.residuals.get(width, 0), own - mean
         reach = (total - exact).std(0)
@@ -62,7 +62,7 @@ def match_outputs(conv: Conv, weights: Weights, patches: Patches, options: Optio
     return dataclasses.replace(weights, scale=scales, bias=biases)
 
 
-def _sums(patches: Patches, stream: int, kernel: Tensor, bias: Tensor) -> Tensor:
+def real_sums(patches: Patches, stream: int, kernel: Tensor, bias: Tensor) -> Tensor:
     """Returns a layer's real sums, without the residual, as (positions, channels)."""
     _, groups, taps = patches.rows[stream].shape
     columns = kernel.reshape(groups, -1, taps).mT

@@ -24,6 +24,8 @@ class Options:
     symmetric_activations: bool = False
     equalize: bool = True
     """Scale up an activation's small channels, and scale down the weights that read them."""
+    pin_ends: bool = False
+    """Keep the first and last layers at 8 bits, even where they could follow the bit width."""
 
     def __post_init__(self) -> None:
         several = isinstance(self.bits, Iterable) and not isinstance(self.bits, str)
@@ -34,6 +36,6 @@ class Options:
         for name in ("weight_range", "activation_range"):
             if getattr(self, name) not in get_args(RangeMethod):
                 raise BitdialError(f"{name} must be 'minmax' or 'mse', not {getattr(self, name)!r}")
-        for name in ("per_channel", "symmetric", "symmetric_activations", "equalize"):
+        for name in ("per_channel", "symmetric", "symmetric_activations", "equalize", "pin_ends"):
             if not isinstance(getattr(self, name), bool):
                 raise BitdialError(f"{name} must be True or False, not {getattr(self, name)!r}")

@@ -48,7 +48,7 @@ def round_to_nearest(weights: Tensor, options: Options) -> Rounded:
     return Rounded(_nearest(weights / scale + zero), scale, zero)
 
 
-def round_to_targets(targets: Mapping[int, Target], options: Options) -> Rounded:
+def round_to_targets(targets: Mapping[int, Target], options: Options, trials: int = MAX_TRIALS) -> Rounded:
     """Returns the codes that bring each bit width nearest to its target. Widths descend from 8."""
     widest = targets[8]
     noise = sum(IMPORTANCE[n] * 4.0**-n for n in targets) / (12 * sum(IMPORTANCE[n] for n in targets))
@@ -59,7 +59,7 @@ def round_to_targets(targets: Mapping[int, Target], options: Options) -> Rounded
     ideal = torch.stack([target.weights / unit for target in targets.values()])
     gains = _first_gains(ideal, zero, targets, options)
     stretch, zeros = (
-        torch.stack(each, 1) for each in zip(*_trials(low, high, targets, options), strict=True)
+        torch.stack(each, 1) for each in zip(*_trials(low, high, targets, options, trials), strict=True)
     )
     stretch /= unit[:, None]
 
@@ -122,7 +122,7 @@ def _first_gains(ideal: Tensor, zero: Tensor, targets: Mapping[int, Target], opt
 
 
 def _trials(
-    low: Tensor, high: Tensor, targets: Mapping[int, Target], options: Options
+    low: Tensor, high: Tensor, targets: Mapping[int, Target], options: Options, most: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yields the scales and zeros to try.
 
@@ -130,7 +130,7 @@ def _trials(
     """
     count = 1
     if options.weight_range == "mse" and options.per_channel and len(targets) > 1:
-        count = min(max(TRIAL_WEIGHTS // targets[8].weights.numel(), 1), MAX_TRIALS)
+        count = min(max(TRIAL_WEIGHTS // targets[8].weights.numel(), 1), most)
     spread = torch.quasirandom.SobolEngine(2).draw(count + 1, dtype=low.dtype)[1:]
     for stretch in 1 + TRIAL_SPREAD * (2 * spread - 1):
         yield _scale_and_zero(low * stretch[0], high * stretch[0 if options.symmetric else 1])

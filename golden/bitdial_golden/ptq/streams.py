@@ -53,11 +53,18 @@ class Patches:
     def some(self, count: int) -> Patches:
         """Returns a random choice of at most `count` of the positions."""
         chosen = torch.from_numpy(np.sort(np.random.default_rng(0).permutation(len(self))[:count]))
+        return self._at(chosen, int((chosen < self.split).sum()))
+
+    def halves(self) -> list[Patches]:
+        """Returns the patches of the even samples, and those of the odd ones."""
+        return [self._at(each, len(each) // 2) for each in torch.arange(len(self)).tensor_split([self.split])]
+
+    def _at(self, chosen: Tensor, split: int) -> Patches:
         return Patches(
             rows={stream: each.index_select(0, chosen) for stream, each in self.rows.items()},
             qparams=self.qparams,
             residuals={stream: each[chosen] for stream, each in self.residuals.items()},
-            split=int((chosen < self.split).sum()),
+            split=split,
         )
 
     def steps(self, stream: int, positions: slice) -> Tensor:
@@ -110,20 +117,20 @@ class Streams:
         widths: Sequence[int],
     ) -> None:
         self._graph, self._qparams, self._weights = graph, qparams, weights
-        self._pinned, self._streams = pinned_layers(graph), (FLOAT, *widths)
+        self._floors, self._streams = dict.fromkeys(pinned_layers(graph), 8), (FLOAT, *widths)
         self._places = {layer.name: place for place, layer in enumerate(graph.layers)}
         self._last_read = {name: self._places[each.name] for each in graph.layers for name in sources(each)}
-        self._varying: set[str] = set()  # The tensors that differ between bit widths.
-        for layer in graph.layers:
-            narrowed = isinstance(layer, Conv) and layer.name not in self._pinned
-            if narrowed or self._varying.intersection(sources(layer)):
-                self._varying.add(layer.target)
-        self._peaks = list(itertools.accumulate(reversed(self._bytes_by_layer()), max))[::-1]
+        self._find_varying()
         size = max(1, COHORT_BYTES // max([1, *self._peaks]))
         self._cohorts = [
             _Cohort(tuple(x[start : start + size] for x in samples), start)
             for start in range(0, len(samples[0]), size)
         ]
+
+    def unpin(self, conv: Conv, floor: int) -> None:
+        """Lets a pinned layer, which no sample has passed yet, follow each width down to `floor`."""
+        self._floors[conv.name] = floor
+        self._find_varying()
 
     def patches(self, conv: Conv, widths: Sequence[int], wanted: int) -> Patches:
         """Returns about `wanted` patches in float and at each width. Layers must be asked for in order."""
@@ -163,6 +170,14 @@ class Streams:
                 residuals[stream] = self._real(name, held[:, 0])
         split = sum(len(pick.samples) for pick in even)
         return Patches(rows=rows, qparams=self._qparams[conv.source], residuals=residuals, split=split)
+
+    def _find_varying(self) -> None:
+        self._varying: set[str] = set()  # The tensors that differ between bit widths.
+        for layer in self._graph.layers:
+            narrowed = isinstance(layer, Conv) and self._floors.get(layer.name) != 8
+            if narrowed or self._varying.intersection(sources(layer)):
+                self._varying.add(layer.target)
+        self._peaks = list(itertools.accumulate(reversed(self._bytes_by_layer()), max))[::-1]
 
     def _bytes_by_layer(self) -> list[int]:
         """Returns the memory that one sample holds while each layer runs."""
@@ -210,7 +225,7 @@ class Streams:
         """Yields the layer's target as it is held, for a few samples at a time."""
         shapes = self._graph.shapes
         if isinstance(layer, Conv) and stream != FLOAT:
-            real = self._weights[layer.name].real(8 if layer.name in self._pinned else stream)
+            real = self._weights[layer.name].real(max(stream, self._floors.get(layer.name, 1)))
             layer = dataclasses.replace(
                 layer, weights=torch.from_numpy(real[0]), bias=torch.from_numpy(real[1])
             )

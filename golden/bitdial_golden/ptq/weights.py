@@ -40,6 +40,8 @@ class Weights:
     bias: ArrayLike = 0
     mean_sum: ArrayLike = 0
     """The mean sum of each channel's inputs. It lets the bias make up for rounding `zero` to an integer."""
+    allowed: tuple[int, ...] = (8,)
+    """For one of `pinned_layers`, the widths that it may take after all. Other layers ignore this."""
 
     def tables(self) -> list[NDArray[np.float64]]:
         """Returns new (8, channels) copies of `scale`, `zero` and `bias`."""
@@ -72,10 +74,12 @@ def midpoint_weights(codes: NDArray[np.int8], scale: ArrayLike, zero: ArrayLike,
 
 
 def pinned_layers(graph: Graph) -> set[str]:
-    """Returns the names of the layers that stay at 8 bits: the first, the last and the depthwise ones.
+    """Returns the names of the layers that start at 8 bits: the first, the last and the depthwise ones."""
+    return {conv.name for conv in graph.convs if conv.depthwise}.union(*first_and_last_layers(graph))
 
-    A layer is first if no Conv leads to it, and last if it leads to no Conv.
-    """
+
+def first_and_last_layers(graph: Graph) -> tuple[set[str], set[str]]:
+    """Returns the names of the Convs that no Conv leads to, and of those that lead to no Conv."""
     after_weights: set[str] = set()
     for layer in graph.layers:
         if isinstance(layer, Conv) or after_weights.intersection(sources(layer)):
@@ -86,11 +90,10 @@ def pinned_layers(graph: Graph) -> set[str]:
             before_weights.add(layer.source)
         if layer.target in before_weights:
             before_weights.update(sources(layer))
-    return {
-        conv.name
-        for conv in graph.convs
-        if conv.depthwise or conv.source not in after_weights or conv.target not in before_weights
-    }
+    return (
+        {conv.name for conv in graph.convs if conv.source not in after_weights},
+        {conv.name for conv in graph.convs if conv.target not in before_weights},
+    )
 
 
 def shared_layers(graph: Graph) -> list[list[Conv]]:

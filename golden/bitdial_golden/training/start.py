@@ -53,7 +53,7 @@ class Start:
     @classmethod
     def of(cls, source: Graph, samples: Inputs, bits: Sequence[int]) -> Self:
         statistics = calibrate(source, _batches(source, samples), histograms=False)
-        model, graph, weights = prepare(source, statistics, Options(bits=tuple(bits)))
+        model, graph, weights = prepare(source, statistics, Options(bits=tuple(bits), pin_ends=True))
         extents = _extents(graph, samples)
         ranges = leave_room_in_outputs(graph, extents)  # The model does not record those of the arguments.
         for name, tensor in model.tensors.items():

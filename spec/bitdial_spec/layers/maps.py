@@ -58,6 +58,12 @@ class Conv(Record, frozen=True, kw_only=True, tag=True):
     finish: Finish
     pinned: bool = False
     """Whether the layer stays at 8 bits when the user gives one bit width for the whole model."""
+    allowed: tuple[int, ...] = tuple(WIDTHS)
+    """Otherwise it takes the narrowest of these that is at least that width. They include 8."""
+
+    def width(self, bits: int) -> int:
+        """Returns the layer's bit width when the user gives one for the whole model."""
+        return 8 if self.pinned else min(width for width in self.allowed if width >= bits)
 
     @property
     def operands(self) -> list[str]:
@@ -73,6 +79,7 @@ class Conv(Record, frozen=True, kw_only=True, tag=True):
         )
         check_array("the weights", self.weights, np.int8, (outputs, *self.window.kernel, inputs // groups))
         self.tables.check(outputs)
+        require({8} <= set(self.allowed) <= set(WIDTHS), "its allowed widths must be 1 to 8, and include 8")
 
 
 class MaxPool(Record, frozen=True, kw_only=True, tag=True):

@@ -69,7 +69,7 @@ class QuantizedModel(Record, frozen=True, kw_only=True):
             bits = self.profiles[bits]
         if not isinstance(bits, Mapping):
             width = check_width(bits)
-            return {conv.name: 8 if conv.pinned else width for conv in self.convs}
+            return {conv.name: conv.width(width) for conv in self.convs}
         widths = {conv.name: 8 for conv in self.convs}
         for name, width in bits.items():
             if name not in widths:

@@ -38,7 +38,7 @@ class Head(Record, frozen=True, kw_only=True):
 
     @property
     def widths(self) -> dict[str, int]:
-        return {each.name: 8 if each.pinned else self.bits for each in self.layers if isinstance(each, Conv)}
+        return {each.name: each.width(self.bits) for each in self.layers if isinstance(each, Conv)}
 
 
 class Check(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -164,7 +164,7 @@ def test_random_models_give_the_python_drivers_codes(host, device, seed):
         assert host("cycles") == pytest.approx(net.stats.cycles, abs=4)
 
 
-def test_every_width_leaves_pinned_layers_at_8_bits(host, works):
+def test_every_width_gives_each_layer_one_that_it_allows(host, works):
     works()
     for bits in 8, 1, 8, 2, 3, 4, 5, 6, 7:
         host.ok("bits", bits)

@@ -49,7 +49,7 @@ def test_every_option_gives_a_good_model(options):
 
 def test_the_model_records_what_it_is():
     sketch = classifier()
-    model = quantize(sketch.graph(), sketch.samples(40), bits=[2, 4])
+    model = quantize(sketch.graph(), sketch.samples(40), bits=[2, 4], pin_ends=True)
     assert model.prepared == (8, 4, 2)
     assert [conv.pinned for conv in model.convs] == [True, False, True, False, True]
     assert [name for name, tensor in model.tensors.items() if tensor.wide] == ["conv5"]

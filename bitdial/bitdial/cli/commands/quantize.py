@@ -48,6 +48,7 @@ RANGE_METHOD = one_of("minmax", "mse")
 )
 @click.option("--activation-range", type=RANGE_METHOD, help="The same for activations.")
 @click.option("--equalize/--no-equalize", default=None, help="Scale up an activation's small channels.")
+@click.option("--pin-ends/--no-pin-ends", default=None, help="Keep the first and last layers at 8 bits.")
 @click.option(
     "--profile",
     "profiles",

@@ -33,20 +33,25 @@ def most_accurate(
     candidates: Sequence[Equalized], source: Graph, samples: Inputs, symmetric: bool
 ) -> Equalized:
     """Returns the candidate whose outputs stay nearest to the source's, with float weights."""
-    wanted = _outputs(source, samples)
+    wanted = output_values(source, samples)
 
     def error(candidate: Equalized) -> float:
         qparams = choose_qparams(candidate.graph, candidate.ranges, symmetric)
-        found, total = _outputs(_rounding(candidate.graph, qparams), samples), 0.0
+        found, total = output_values(_rounding(candidate.graph, qparams), samples), 0.0
         for name, values in wanted.items():
             errors = found[name] / torch.as_tensor(candidate.gains.get(name, 1)) - values
-            # Rounding the weights will correct each channel's mean, so only the variance counts.
-            spread = values.var(0, correction=0)
-            spread = spread.clamp(min=SMALLEST_VARIANCE * spread.median().item() + 1e-30)
-            total += (errors.var(0, correction=0) / spread).mean().item()
+            # Only the variance counts. Rounding the weights corrects each channel's mean, except at 8 bits
+            # when the outputs are maps; there, a shift of the mean goes unjudged.
+            total += (errors.var(0, correction=0) / channel_variances(values)).mean().item()
         return total
 
     return min(candidates, key=error)
+
+
+def channel_variances(values: Tensor) -> Tensor:
+    """Returns what the squared error of each channel of (positions, channels) is judged against."""
+    variances = values.var(0, correction=0)
+    return variances.clamp(min=SMALLEST_VARIANCE * variances.median().item() + 1e-30)
 
 
 def _rounding(graph: Graph, qparams: Mapping[Site, QParams]) -> Graph:
@@ -59,7 +64,7 @@ def _rounding(graph: Graph, qparams: Mapping[Site, QParams]) -> Graph:
     )
 
 
-def _outputs(graph: Graph, samples: Inputs) -> dict[str, Tensor]:
+def output_values(graph: Graph, samples: Inputs) -> dict[str, Tensor]:
     """Returns the graph's output tensors, each as (samples and pixels, channels)."""
     parts: dict[str, list[Tensor]] = {port.tensor: [] for port in graph.boundary.outputs}
     size = graph_batch_size(graph)
