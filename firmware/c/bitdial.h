@@ -109,11 +109,26 @@ bitdial_result bitdial_set_widths(bitdial_model *model, const uint8_t *widths, s
 
 /* Write one sample of an input, which keeps its values until it is written again or the core is reset.
  * `count` must be the sample's number of elements. Floats are what the source model takes, in its order.
- * Codes are in (height, width, channel) order. */
+ * Codes are in (height, width, channel) order, and of the size that NET_INPUT_0_CODE_BYTES gives. */
 bitdial_result bitdial_write_floats(bitdial_model *model, unsigned input, unsigned sample,
                                     const float *values, size_t count);
 bitdial_result bitdial_write_codes(bitdial_model *model, unsigned input, unsigned sample, const int8_t *codes,
                                    size_t count);
+bitdial_result bitdial_write_codes16(bitdial_model *model, unsigned input, unsigned sample,
+                                     const int16_t *codes, size_t count);
+
+/* Computes one element of an array. It may be called more than once for each. */
+typedef float bitdial_source(const void *context, uint32_t index);
+
+/* Like bitdial_write_floats(), for an array that is computed as it is written. */
+bitdial_result bitdial_write_from(bitdial_model *model, unsigned input, unsigned sample, bitdial_source *source,
+                                  const void *context, size_t count);
+
+/* For net_write_arguments(), in the header of a model that takes token ids. One refuses an id that is not
+ * from 0 to `rows - 1`, and the other reads an element of an array of little-endian floats. */
+bitdial_result bitdial_check_ids(bitdial_model *model, bitdial_source *ids, const void *context, uint32_t count,
+                                 uint32_t rows);
+float bitdial_float_at(const void *bytes, uint32_t index);
 
 /* Read one sample of an output, after a good run. If the call fails, the array's contents mean nothing.
  *

@@ -292,4 +292,4 @@ def _setting(
 
 def _useful(part: ProgramShare, layer: str) -> float:
     """Returns the cycles that a layer's multiply-accumulates would take on a full array."""
-    return part.image.macs[layer] * part.widths.get(layer, 0) / 8 / part.image.config.macs
+    return part.image.macs[layer] * part.widths.get(layer, 8) / 8 / part.image.config.macs

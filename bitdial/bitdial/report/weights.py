@@ -56,7 +56,7 @@ def _describe(model: QuantizedModel, conv: Conv) -> WeightFigures:
     ranges = (2 * ends + 1 - tables.weight_zero[-1]) * factors
     lows, highs = (ranges / (np.abs(ranges).max() or 1)).round(4).tolist()
     source, target = model.tensors[conv.source], model.tensors[conv.target]
-    step = target.scale * (1 << FRACTION_BITS if target.wide else 1) / source.scale
+    step = target.scale * (1 << FRACTION_BITS if target.wide else 256 if target.int16 else 1) / source.scale
     return WeightFigures(
         layer=conv.name,
         count=conv.weights.size,

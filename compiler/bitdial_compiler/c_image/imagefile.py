@@ -80,7 +80,7 @@ class TensorRecord:
     row_step: int = bits(32, "Bytes from one band of rows to the next")
     pixel_step: int = bits(32, "Bytes from one pixel to the next")
     band: int = bits(32, "Rows that are interleaved")
-    item_bytes: int = bits(32, "1 for int8, 4 for int32")
+    item_bytes: int = bits(32, "1 for int8, 2 for int16, 4 for int32")
     fill: int = bits(32, "The byte that pads an input", signed=True)
     zero_point: int = bits(32, "The code of 0", signed=True)
     scale: int = bits(64, "A float64: the real value of a difference of 1 in an output's code")

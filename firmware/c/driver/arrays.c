@@ -3,12 +3,15 @@
 /* The state of copying one sample between the user's array and the core's memory. */
 typedef struct transfer {
     union {
-        const float *from_floats;
+        const void *context;
         const int8_t *from_codes;
+        const int16_t *from_codes16;
         float *to_floats;
         int32_t *to_codes;
     } array;
+    bitdial_source *source;
     const uint8_t *scaling;
+    uint32_t code_bytes; /* The size of the codes that the user passes in, or 0 if any size will do. */
     uint32_t place, record[TENSOR_WORDS], counters[BITDIAL_AXES];
 } transfer;
 
@@ -34,6 +37,8 @@ static bitdial_result move(bitdial_model *model, bool output, uint32_t index, ui
     read_record(t->record, file, output ? inputs + index : index);
     const uint32_t elements = TENSOR(ELEMENTS), size = TENSOR(SAMPLE_STEP);
     if (count != elements) return fail(core, BITDIAL_BAD_ARGUMENT, "count", (uint32_t)count, elements);
+    if (!output && t->code_bytes && t->code_bytes != TENSOR(ITEM_BYTES))
+        return fail(core, BITDIAL_BAD_ARGUMENT, "code size", t->code_bytes, TENSOR(ITEM_BYTES));
     if (output && !model->finished) return fail(core, BITDIAL_NO_RESULT, "no run", 0, 0);
 
     t->scaling = file + TENSOR(SCALING_OFFSET);
@@ -68,14 +73,23 @@ static uint32_t next_place(transfer *t) {
 }
 
 OUT_OF_LINE static int32_t code_at(const uint32_t *record, const uint8_t *pixel, uint32_t channel) {
-    return TENSOR(ITEM_BYTES) == 1 ? (int8_t)pixel[channel] : (int32_t)word(pixel + 4 * channel);
+    const uint8_t *const code = pixel + channel * TENSOR(ITEM_BYTES);
+    if (TENSOR(ITEM_BYTES) == 4) return (int32_t)word(code);
+    return TENSOR(ITEM_BYTES) == 1 ? (int8_t)code[0] : code[0] + 256 * (int8_t)code[1];
+}
+
+/* Writes an int8 or an int16 code, and returns the address after it. */
+static uint8_t *put_code(uint8_t *place, int32_t code, bool int16) {
+    *place++ = (uint8_t)code;
+    if (int16) *place++ = (uint8_t)((uint32_t)code >> 8);
+    return place;
 }
 
 static void put_codes(transfer *t, uint8_t *pixel) {
     const uint32_t *const record = t->record;
-    const int8_t *codes = t->array.from_codes;
-    for (uint32_t left = TENSOR(CHANNELS); left; --left) *pixel++ = (uint8_t)*codes++;
-    t->array.from_codes = codes;
+    const bool int16 = t->code_bytes == 2;
+    for (uint32_t left = TENSOR(CHANNELS); left; --left)
+        pixel = put_code(pixel, int16 ? *t->array.from_codes16++ : *t->array.from_codes++, int16);
 }
 
 static void get_codes(transfer *t, uint8_t *pixel) {
@@ -89,25 +103,29 @@ typedef union {
     uint32_t bits;
 } single;
 
+float bitdial_float_at(const void *bytes, uint32_t index) {
+    single x;
+    x.bits = word((const uint8_t *)bytes + 4 * (size_t)index);
+    return x.value;
+}
+
 /* Rounds as the Python driver does. `volatile` keeps the compiler from fusing or cancelling the steps. */
 static void put_floats(transfer *t, uint8_t *pixel) {
     const uint32_t *const record = t->record;
-    const uint32_t sign = 0x80000000, far = 0x44000000 /* 512 */;
+    const uint32_t sign = 0x80000000, far = 0x47800000 /* 65536 */;
+    const bool int16 = TENSOR(ITEM_BYTES) == 2;
+    const int32_t most = int16 ? INT16_MAX : INT8_MAX;
     /* Floats near 1.5 * 2^23 are whole numbers, so adding it rounds a value into the low bits. Values are
      * first limited to `far`, which keeps the sum near it and still saturates the code. */
     const single rounder = {12582912.0f};
     for (uint32_t channel = 0; channel < TENSOR(CHANNELS); ++channel) {
         const uint8_t *const pair = t->scaling + channel * TENSOR(SCALING_STEP);
-        single x, gain, offset;
-        x.value = t->array.from_floats[next_place(t)];
-        gain.bits = word(pair);
-        offset.bits = word(pair + 4);
-        const volatile float scaled = x.value * gain.value;
-        x.value = scaled + offset.value;
+        const volatile float scaled = t->source(t->array.context, next_place(t)) * bitdial_float_at(pair, 0);
+        single x = {scaled + bitdial_float_at(pair, 1)};
         if ((x.bits & ~sign) > far) x.bits = (x.bits & sign) | far;
         x.value += rounder.value;
         const int32_t code = (int32_t)x.bits - (int32_t)rounder.bits + (int8_t)TENSOR(ZERO_POINT);
-        pixel[channel] = (uint8_t)(code < INT8_MIN ? INT8_MIN : code > INT8_MAX ? INT8_MAX : code);
+        pixel = put_code(pixel, code < ~most ? ~most : code > most ? most : code, int16);
     }
 }
 
@@ -124,24 +142,52 @@ static void get_floats(transfer *t, uint8_t *pixel) {
     }
 }
 
-bitdial_result bitdial_write_floats(bitdial_model *model, unsigned input, unsigned sample,
-                                    const float *values, size_t count) {
+bitdial_result bitdial_check_ids(bitdial_model *model, bitdial_source *ids, const void *context, uint32_t count,
+                                 uint32_t rows) {
+    if (!model->file) return BITDIAL_BAD_ARGUMENT;
+    for (uint32_t place = 0; place < count; ++place) {
+        const float id = ids(context, place);
+        if (!(id >= 0 && id < (float)rows)) return fail(model->core, BITDIAL_BAD_ARGUMENT, "id", place, rows);
+    }
+    return BITDIAL_OK;
+}
+
+bitdial_result bitdial_write_from(bitdial_model *model, unsigned input, unsigned sample, bitdial_source *source,
+                                  const void *context, size_t count) {
     const uint32_t infinity = 0x7f800000;
     if (!model->file) return BITDIAL_BAD_ARGUMENT;
-    for (size_t place = 0; place < count; ++place) {
-        const single x = {values[place]};
+    for (uint32_t place = 0; place < count; ++place) {
+        const single x = {source(context, place)};
         if ((x.bits & infinity) == infinity)
-            return fail(model->core, BITDIAL_BAD_ARGUMENT, "not finite", (uint32_t)place, 0);
+            return fail(model->core, BITDIAL_BAD_ARGUMENT, "not finite", place, 0);
     }
     transfer t;
-    t.array.from_floats = values;
+    t.array.context = context;
+    t.source = source;
+    t.code_bytes = 0;
     return move(model, false, input, sample, count, &t, put_floats);
+}
+
+static float element(const void *values, uint32_t index) { return ((const float *)values)[index]; }
+
+bitdial_result bitdial_write_floats(bitdial_model *model, unsigned input, unsigned sample,
+                                    const float *values, size_t count) {
+    return bitdial_write_from(model, input, sample, element, values, count);
 }
 
 bitdial_result bitdial_write_codes(bitdial_model *model, unsigned input, unsigned sample, const int8_t *codes,
                                    size_t count) {
     transfer t;
     t.array.from_codes = codes;
+    t.code_bytes = 1;
+    return move(model, false, input, sample, count, &t, put_codes);
+}
+
+bitdial_result bitdial_write_codes16(bitdial_model *model, unsigned input, unsigned sample,
+                                     const int16_t *codes, size_t count) {
+    transfer t;
+    t.array.from_codes16 = codes;
+    t.code_bytes = 2;
     return move(model, false, input, sample, count, &t, put_codes);
 }
 

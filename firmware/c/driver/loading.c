@@ -27,7 +27,7 @@ static bool tensor_fits(const bitdial_model *model, const uint32_t *record) {
     const uint32_t channels = TENSOR(CHANNELS), band = TENSOR(BAND);
     const uint32_t elements = TENSOR(ELEMENTS), item_bytes = TENSOR(ITEM_BYTES);
     if (!height || !width || !channels || !band || elements / height / width != channels) return false;
-    if (item_bytes != 1 && item_bytes != 4) return false;
+    if (item_bytes != 1 && item_bytes != 2 && item_bytes != 4) return false;
 
     uint32_t array = elements - 1;
     const uint32_t *const axes = &TENSOR(AXES);

@@ -27,6 +27,7 @@ def command(
     from bitdial_compiler import compile_model, estimate
     from bitdial_compiler.c_image.ports import output_ports
     from bitdial_driver.c_export import driver_files, model_files
+    from bitdial_driver.c_prelude import unsupported
     from bitdial_spec.config import resolve_config
     from bitdial_spec.folders import write_folder
     from bitdial_spec.layers import WIDTHS
@@ -41,7 +42,8 @@ def command(
         {"name": layer.name, "operation": type(layer).__name__, "shape": model.tensors[layer.target].shape}
         for layer in model.layers
     ]
-    host = [step.op for step in model.boundary.tail]
+    prelude = model.boundary.prelude
+    host = [step.op for step in (*(prelude.steps if prelude else ()), *model.boundary.tail)]
     rows: list[tuple[object, ...]] = [
         (
             row["name"],
@@ -81,4 +83,6 @@ def command(
         lines += [f"Wrote {path}" for path in files]
         if left := dict.fromkeys(op for port in output_ports(model) for op in port.remaining):
             lines.append(f"The C driver leaves {', '.join(left)} to your program")
+        if prelude and (missing := unsupported(prelude)):
+            lines.append(f"The C driver has no {', '.join(missing)}, so your program must make the core's inputs")
     return Report(figures, lines)
