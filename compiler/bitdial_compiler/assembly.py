@@ -13,17 +13,18 @@ import numpy as np
 from bitdial_spec.config import WORD_BYTES
 from bitdial_spec.errors import BitdialError
 from bitdial_spec.isa import MEMORY_BITS, TRACE_WORDS, Compute, Instruction, encode
-from bitdial_spec.layers import Conv
+from bitdial_spec.layers import Conv, Layer, MatMul
 from bitdial_spec.model import QuantizedModel
 
 from .codegen import WORKING_ORIGIN, ProgramBuilder
 from .image import Image, Placement
-from .ir import Buffer, Stage, round_up
+from .ir import Buffer, round_up
 from .lowering import Lowered, stem
 from .lowering.builder import Value
 from .perf.instruction_cycles import BURST_BYTES
 from .schedule.allocation import LiveRange, allocate
 from .schedule.planner import Group, plan
+from .stages import Stage
 
 BURST_WORDS = BURST_BYTES // WORD_BYTES
 MOST_WORDS = (1 << MEMORY_BITS) - BURST_WORDS
@@ -94,7 +95,7 @@ def assemble_programs(
     unfinished = {}
     for program in all_programs:
         instructions = program.instructions(trace, working)
-        encoded = _encoded(instructions, program.compute_layers)
+        encoded = _encoded(instructions, program.compute_layers or program.row_layers)
         unfinished[program] = functools.partial(
             Image,
             config=config,
@@ -109,8 +110,9 @@ def assemble_programs(
             trace_offset=trace * WORD_BYTES,
             trace_layers=tuple(program.trace_layers),
             compute_layers=tuple(program.compute_layers),
+            row_layers=tuple(program.row_layers),
             instructions=tuple(instructions),
-            macs=_macs(model),
+            macs={layer.name: _macs(model, layer) for layer in model.layers},
         )
         data += encoded
     for name, constant in constants.items():
@@ -120,13 +122,14 @@ def assemble_programs(
     return [[unfinished[program](data=contents) for program in sequence] for sequence in programs]
 
 
-def _macs(model: QuantizedModel) -> dict[str, int]:
-    return {
-        layer.name: layer.weights.size * math.prod(model.tensors[layer.target].shape[:2])
+def _macs(model: QuantizedModel, layer: Layer) -> int:
+    if isinstance(layer, MatMul):
+        return math.prod(model.tensors[layer.other].shape) * model.tensors[layer.source].shape[1]
+    return (
+        layer.weights.size * math.prod(model.tensors[layer.target].shape[:2])
         if isinstance(layer, Conv)
         else 0
-        for layer in model.layers
-    }
+    )
 
 
 def _check_size(words: int) -> None:
@@ -151,7 +154,9 @@ def _working_memory(
     ranges: dict[Buffer, LiveRange] = {}
     for time_step, group in enumerate(groups):
         for buffer in group.in_memory:
-            if buffer not in addresses:
+            if buffer.constant is not None:
+                addresses[buffer] = buffer.constant
+            elif buffer not in addresses:
                 first = ranges[buffer].first if buffer in ranges else time_step
                 ranges[buffer] = LiveRange(round_up(batch * buffer.words, BURST_WORDS), first, time_step)
     starts = allocate(list(ranges.values()), [], sum(live.words for live in ranges.values()))

@@ -14,8 +14,8 @@ from bitdial_spec.model.cascades import Route
 
 from .assembly import StageOrder, assemble_programs
 from .image import Image
-from .ir import Stage
 from .lowering import lower
+from .stages import Stage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,8 @@ def compile_routes(
 
 
 def _segment(image: Image, output: str) -> Image:
-    macs = {name: count for name, count in image.macs.items() if name in image.trace_layers}
+    layers = {*image.trace_layers, *image.row_layers}
+    macs = {name: count for name, count in image.macs.items() if name in layers}
     return copy.replace(image, outputs={output: image.outputs[output]}, kept={}, macs=macs)
 
 

@@ -1,30 +1,35 @@
 """Collects a program's instructions, and works out what each must wait for from the addresses it touches.
 
-The core runs its load, compute and store queues at the same time. Because the waits are derived here, a
+The core runs its four queues at the same time. Because the waits are derived here, a
 schedule only has to be correct when its instructions run one after another.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bitdial_spec.config import LOOKUP_SLOTS, Config
 from bitdial_spec.isa import (
+    QUEUES,
     SCRATCHPAD_BITS,
     TRACE_WORDS,
+    Gains,
     Instruction,
     Opcode,
+    Row,
     Transfer,
+    Turn,
     lookup_words,
     queue_of,
     wait_fields,
 )
 
 from .ir import Axis, Block, Buffer, Loops, Piece, Sweep
+from .stages.rows import row_spans
 
-LOADS, COMPUTES, STORES = range(3)
+LOADS, COMPUTES, STORES, ROWS = range(len(QUEUES))
 WORKING_ORIGIN = 1 << 40
 """A provisional address for working memory, which follows the program, whose length is not yet known."""
 TRACE_ORIGIN = 1 << 41
@@ -58,7 +63,7 @@ class _AddressSpace:
 
     def __init__(self, words: int, origin: int = 0) -> None:
         self.origin = origin
-        self.written, self.read = np.zeros((2, 3, words), np.int32)
+        self.written, self.read = np.zeros((2, len(QUEUES), words), np.int32)
 
 
 class _Access(NamedTuple):
@@ -69,16 +74,17 @@ class _Access(NamedTuple):
 
 
 class ProgramBuilder:
-    """Builds one program. Call `transfer` and `compute` in order, then `finish`, then `instructions`."""
+    """Builds one program. Add its instructions in order, then call `finish`, then `instructions`."""
 
     def __init__(self, config: Config, addresses: Mapping[Buffer, int], working_words: int) -> None:
         self.config = config
         self.addresses = addresses
         """The provisional word address of each buffer that is in memory."""
         self.compute_layers: list[str] = []
+        self.row_layers: list[str] = []
         self.trace_layers: list[str] = []
         self._drafts: list[tuple[Instruction, dict[str, Any]]] = []
-        self._counts = [0, 0, 0]
+        self._counts = [0] * len(QUEUES)
         self._chip, self._slots = _AddressSpace(config.scratchpad_words), _AddressSpace(LOOKUP_SLOTS)
         self._memory = _AddressSpace(working_words, WORKING_ORIGIN)
         self._lookups: dict[int | None, int] = {-1 - slot: slot for slot in range(LOOKUP_SLOTS)}
@@ -88,6 +94,9 @@ class ProgramBuilder:
         """
         self._untraced: dict[str, Any] | None = None
         """The fields of the latest compute instruction, until a trace record has been taken after it."""
+        self._last_layer = ""
+        self._row_table: tuple[range, list[int]] | None = None
+        """The words from which the row unit last took a table, and the writes that had made them."""
 
     def transfer(
         self, opcode: Opcode, memory: int, chip: int, run: int, inner: Repeat = ONCE, outer: Repeat = ONCE
@@ -138,18 +147,20 @@ class ProgramBuilder:
         if piece.vertical:
             places |= {"source_y_step": columns.stride, "source_i_step": columns.dilation}
 
-        def outputs(first: int, y_step: int, scale: int) -> tuple[int, int]:
+        def outputs(first: int, y_step: int, x_step: int, scale: int) -> tuple[int, int]:
             """Returns the range of words that the block covers in the target or in the residual."""
-            across = (columns.positions - 1) * columns.target_step * scale // piece.scale
-            last = (height - 1) * y_step + across
+            last = (height - 1) * y_step + (columns.positions - 1) * x_step
             return first, first + last + piece.channel_words * scale
 
-        accesses = [_Access(self._chip, *outputs(places["target"], target_y_step, piece.scale), writes=True)]
+        written = outputs(places["target"], target_y_step, columns.target_step, piece.scale)
+        accesses = [_Access(self._chip, *written, writes=True)]
         if piece.residual:
             first = residual.address + sample * residual.sample_step + piece.in_residual(offset)
-            x_step = piece.in_residual(columns.target_step)
+            first, x_step = first + piece.residual_origin, piece.in_residual(columns.target_step)
             places |= {"residual": first, "residual_y_step": residual_y_step, "residual_x_step": x_step}
-            accesses.append(_Access(self._chip, *outputs(first, residual_y_step, piece.residual_scale)))
+            accesses.append(
+                _Access(self._chip, *outputs(first, residual_y_step, x_step, piece.residual_scale))
+            )
 
         if piece.vertical:
             for name in "target", "residual":
@@ -167,20 +178,44 @@ class ProgramBuilder:
             if start < end:
                 accesses.append(_Access(self._chip, start, end))
         if piece.gate:
-            first = self.addresses[piece.gate] + sample * piece.gate.words
-            fields["weights"] = first + piece.operation.weights
-            accesses.append(_Access(self._memory, first, first + piece.gate.words))
+            operation = piece.operation
+            fields["weights"] = first = (
+                self.addresses[piece.gate] + sample * piece.gate.words + operation.weights
+            )
+            accesses.append(
+                _Access(self._memory, first, first + operation.tiles * operation.weights_tile_step)
+            )
         if piece.lookup is not None:
             slot = self._lookup_slot(piece.lookup, by_channel=bool(piece.operation.by_channel))
             fields["lookup"] = 1 + slot
             accesses.append(_Access(self._slots, slot, slot + 1))
         self._add(piece.operation, fields, *accesses)
         self.compute_layers.append(layer)
-        self._untraced = fields
+        self._untraced, self._last_layer = fields, layer
+
+    def rows(self, layer: str, instructions: Iterable[Row | Turn]) -> None:
+        """Adds instructions for the row unit. One that needs the table that is already there keeps it."""
+        for instruction in instructions:
+            *read, written = row_spans(instruction)
+            fields = {}
+            if isinstance(instruction, Row) and instruction.gains != Gains.KEPT:
+                before, self._row_table = self._row_table, None
+                if words := read[0]:
+                    self._row_table = words, self._chip.written[:, words.start : words.stop].max(1).tolist()
+                if words and self._row_table == before:
+                    fields["gains"], read[0] = Gains.KEPT, range(0)
+            spans = [(span, False) for span in read] + [(written, True)]
+            accesses = (_Access(self._chip, span.start, span.stop, writes) for span, writes in spans if span)
+            self._add(instruction, fields, *accesses)
+            self.row_layers.append(layer)
+            self._last_layer = layer
 
     def finish(self) -> int:
         """Ends the program, and returns its length in words."""
         self._close_layer()
+        # A last layer of the row unit needs no TRACE, since the final counters replace the last record.
+        if self._last_layer and self.trace_layers[-1:] != [self._last_layer]:
+            self.trace_layers.append(self._last_layer)
         return sum(template.WORDS for template, _ in self._drafts)
 
     def instructions(self, trace: int, working: int) -> list[Instruction]:
@@ -223,7 +258,7 @@ class ProgramBuilder:
             for space, start, end, writes in accesses
             if start >= space.origin or space is not self._memory  # constants are never written
         ]
-        queue, waits = queue_of(template), np.zeros(3, np.int32)
+        queue, waits = queue_of(template), np.zeros(len(QUEUES), np.int32)
         for space, words, writes in spans:
             assert 0 <= words.start < words.stop <= space.read.shape[1]
             needed = space.written[:, words].max(1)
@@ -234,7 +269,7 @@ class ProgramBuilder:
         self._counts[queue] += 1
         for space, words, writes in spans:
             (space.written if writes else space.read)[queue, words] = self._counts[queue]
-        fields.update(wait_fields(template, [*waits.tolist(), 0]))
+        fields.update(wait_fields(template, waits.tolist()))
         self._drafts.append((template, fields))
 
 

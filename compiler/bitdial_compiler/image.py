@@ -89,6 +89,8 @@ class Image:
     """The layer that ends at each trace record. It is charged with what was counted since the last one."""
     compute_layers: tuple[str, ...]
     """The layer of each compute instruction, so the COMPUTES register indexes the one that is running."""
+    row_layers: tuple[str, ...] = ()
+    """The layer of each instruction of the row unit."""
     instructions: tuple[Instruction, ...] = field(default=(), repr=False)
     """The program before it was encoded."""
     macs: dict[str, int] = field(default_factory=dict, repr=False)

@@ -1,6 +1,6 @@
 """The compiler's intermediate representation, to which every layer is lowered.
 
-A layer becomes one or more `Stage`s, each of which fills one `Buffer`. A stage consists of `Piece`s: one
+A layer becomes one or more `stages`, each of which fills one `Buffer`. A stage consists of `Piece`s: one
 operation over a rectangle of output positions. When instructions are generated, a piece is cut into `Block`s
 that fit the accumulators, and each block becomes one compute instruction.
 
@@ -35,9 +35,15 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
-def field_limit(name: str) -> int:
-    """Returns the largest value that a field of the compute instruction can hold."""
-    return bit_fields(Compute)[name].values[-1]
+def field_limit(name: str, instruction: type = Compute) -> int:
+    """Returns the largest value that a field of an instruction can hold."""
+    return bit_fields(instruction)[name].values[-1]
+
+
+def cut_at(span: range, size: int) -> list[range]:
+    """Cuts a range at every multiple of `size`."""
+    starts = range(span.start - span.start % size, span.stop, size) if span else ()
+    return [range(max(start, span.start), min(start + size, span.stop)) for start in starts]
 
 
 def output_bytes(operation: Compute) -> int:
@@ -59,6 +65,8 @@ class Buffer:
     name: str
     words: int
     """The size of one sample."""
+    constant: int | None = None
+    """Its address among the image's constants, if it is a table that all the samples share."""
 
 
 class Axis(NamedTuple):
@@ -181,6 +189,10 @@ class Piece:
     lookup: int | None = None
     """The address in memory of the lookup table, or of the set of them if `operation.by_channel`."""
     sweep: Sweep | None = None
+    residual_origin: int = 0
+    """Is added to each place in the residual."""
+    repeats: int = 0
+    """If every pixel adds the same pixel of the residual, the words in a pixel of the target."""
 
     @property
     def vertical(self) -> bool:
@@ -198,7 +210,7 @@ class Piece:
 
     def in_residual(self, words: int) -> int:
         """Converts a distance in the target to the same distance in the residual."""
-        return words // self.scale * self.residual_scale
+        return (words % self.repeats if self.repeats else words) // self.scale * self.residual_scale
 
     @property
     def channel_words(self) -> int:
@@ -331,78 +343,3 @@ def _rectangle(rows: int, columns: int, depth: int) -> tuple[int, int]:
     widths = [ceil_div(columns, parts) for parts in range(fewest, fewest + 4)]
     shapes = [(min(depth // width, rows), width) for width in widths]
     return min(shapes, key=lambda shape: ceil_div(rows, shape[0]) * ceil_div(columns, shape[1]))
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Stage:
-    """Fills one buffer, either at once or a few lines at a time. A later piece may overwrite an earlier."""
-
-    layer: str
-    target: Buffer
-    line_words: int
-    """A line is a row of an image or a step of a signal. No position's output crosses into the next."""
-    pieces: tuple[Piece, ...]
-    pinned: bool = False
-    """Whether its layer stays at 8 bits when the model runs at one narrower bit width."""
-
-    @property
-    def lines(self) -> int:
-        return self.target.words // self.line_words
-
-    @functools.cached_property
-    def operands(self) -> list[Buffer]:
-        """The buffers that it reads from the scratchpad."""
-        read = [buffer for piece in self.pieces for buffer in (piece.source, piece.residual) if buffer]
-        return list(dict.fromkeys(read))
-
-    @functools.cached_property
-    def gates(self) -> list[Buffer]:
-        """The buffers that it reads from memory, as weights."""
-        return list(dict.fromkeys(piece.gate for piece in self.pieces if piece.gate))
-
-    def needs(self, batch: int) -> dict[Buffer, tuple[Integers, Integers]]:
-        """Returns which words of each operand the target's lines depend on, as two arrays (starts, ends).
-
-        Computing the lines from a up to, but not including, b reads only the words from `starts[a]` up to
-        `ends[b]`. Lines and words are both counted through all the samples of the batch.
-        """
-        starts = {buffer: np.full(self.lines, buffer.words) for buffer in self.operands}
-        ends = {buffer: np.zeros(self.lines, np.int64) for buffer in self.operands}
-        for piece in self.pieces:
-            for buffer, targets, start, end in _reads(piece):
-                np.minimum.at(starts[buffer], targets // self.line_words, start)
-                np.maximum.at(ends[buffer], targets // self.line_words, end)
-        needs = {}
-        for buffer in self.operands:
-            samples = np.arange(batch)[:, None] * buffer.words
-            start = np.append(samples + starts[buffer], batch * buffer.words)
-            end = np.append(0, samples + ends[buffer])
-            needs[buffer] = np.minimum.accumulate(start[::-1])[::-1], np.maximum.accumulate(end)
-        return needs
-
-
-def _reads(piece: Piece) -> Iterator[tuple[Buffer, Integers, Integers, Integers]]:
-    """Yields what a piece reads from its residual and from its source.
-
-    Each item is the buffer and three arrays. They hold, for each row of positions, the word of the target at
-    which its output begins, and the start and end of the words that it reads. A piece with a single row has
-    an entry for each position instead.
-    """
-    rows, columns = piece.rows, piece.columns
-    across = rows.positions == 1
-    steps = np.arange(columns.positions if across else rows.positions)
-    y, x = (0 * steps, steps) if across else (steps, 0 * steps)
-    rows, columns = rows.part(0, 1), columns.part(0, 1) if across else columns
-    targets = rows.target + columns.target + y * rows.target_step + x * columns.target_step
-    if piece.residual:
-        written = (columns.positions - 1) * columns.target_step // piece.scale + piece.channel_words
-        first = targets // piece.scale * piece.residual_scale
-        yield piece.residual, targets, first, first + written * piece.residual_scale
-    if piece.source:
-        top, bottom = (np.clip(edge + y * rows.stride, 0, rows.extent) for edge in rows.reach())
-        left, right = (
-            np.clip(edge + x * columns.stride, 0, columns.extent) for edge in columns.reach(piece.read_words)
-        )
-        real = (top < bottom) & (left < right)
-        start, end = top * columns.extent + left, (bottom - 1) * columns.extent + right
-        yield piece.source, targets[real], start[real], end[real]

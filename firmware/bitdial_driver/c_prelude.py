@@ -55,7 +55,9 @@ class _Writer:
         self.shapes: dict[str, Shape] = {}
         self.functions: dict[str, str] = {}
         self.lines: list[str] = []
-        self.types = ["float" if np.dtype(each.dtype).kind == "f" else "int32_t" for each in prelude.arguments]
+        self.types = [
+            "float" if np.dtype(each.dtype).kind == "f" else "int32_t" for each in prelude.arguments
+        ]
 
     def write(self, boundary: Boundary) -> list[str]:
         prelude, name = self.prelude, self.name
@@ -75,11 +77,15 @@ class _Writer:
         body = [f"const void *const arrays[] = {{{arrays}}};", "bitdial_result result = BITDIAL_OK;"]
         for table, ids in (step.sources for step in prelude.steps if step.op == "lookup"):
             limits = f"{math.prod(self.shapes[ids])}u, {self.shapes[table][0]}u"
-            body.append(f"if (!result) result = bitdial_check_ids(model, {self.functions[ids]}, arrays, {limits});")
+            body.append(
+                f"if (!result) result = bitdial_check_ids(model, {self.functions[ids]}, arrays, {limits});"
+            )
         for index, port in enumerate(boundary.inputs):
             source = f"{self.functions[port.name]}, arrays, {math.prod(port.shape)}u"
             body.append(f"if (!result) result = bitdial_write_from(model, {index}, sample, {source});")
-        signature = f"bitdial_result {name}_write_arguments(bitdial_model *model, unsigned sample, {parameters})"
+        signature = (
+            f"bitdial_result {name}_write_arguments(bitdial_model *model, unsigned sample, {parameters})"
+        )
         return [*self.lines, *_function(signature, [*body, "return result;"])]
 
     def _define(self, value: str, shape: Shape, *body: str) -> None:
@@ -94,9 +100,10 @@ class _Writer:
         """Returns the statements that compute element `i` of a step's target, which has `shape`."""
         source, numbers = step.sources[0], step.numbers
         if step.op in FORMULAS:
+            indices = (_index(shape, _strides(self.shapes[value], len(shape))) for value in step.sources)
             operands = (
-                f"const float {letter} = {self._at(value, _index(shape, _strides(self.shapes[value], len(shape))))};"
-                for letter, value in zip("abc", step.sources, strict=False)
+                f"const float {letter} = {self._at(value, index)};"
+                for letter, value, index in zip("abc", step.sources, indices, strict=False)
             )
             # `volatile` keeps the compiler from fusing a product with a sum, which would round differently.
             return [*operands, f"const volatile float y = (float)({FORMULAS[step.op]});", "return y;"]
@@ -122,11 +129,17 @@ class _Writer:
         lines = [f"const uint32_t k = i / {inner}u % {shape[axis]}u;"]
         if step.op == "take":
             places = ", ".join(str(place % self.shapes[source][axis]) for place in step.numbers[1:])
-            return [*lines, f"static const uint32_t places[] = {{{places}}};", f"return {element(source, 'places[k]')};"]
+            return [
+                *lines,
+                f"static const uint32_t places[] = {{{places}}};",
+                f"return {element(source, 'places[k]')};",
+            ]
         if step.op == "cumsum":
             loop = f"for (uint32_t j = 0; j <= k; ++j) y += {element(source, 'j')};"
             return [*lines, "float y = 0;", loop, "return y;"]
-        edges = itertools.pairwise([0, *itertools.accumulate(self.shapes[each][axis] for each in step.sources)])
+        edges = itertools.pairwise(
+            [0, *itertools.accumulate(self.shapes[each][axis] for each in step.sources)]
+        )
         for value, (start, end) in zip(step.sources, edges, strict=True):
             condition = f"if (k < {end}u) " if end < shape[axis] else ""
             lines.append(f"{condition}return {element(value, f'k - {start}u')};")
@@ -146,5 +159,9 @@ def _strides(shape: Shape, rank: int) -> list[int]:
 def _index(shape: Shape, strides: Sequence[int]) -> str:
     """Returns the index that these strides give to element `i` of an array of `shape`."""
     own = _strides(shape, len(shape))
-    terms = [f"i / {step}u % {size}u * {to}u" for size, step, to in zip(shape, own, strides, strict=True) if step and to]
+    terms = [
+        f"i / {step}u % {size}u * {to}u"
+        for size, step, to in zip(shape, own, strides, strict=True)
+        if step and to
+    ]
     return "i" if own == list(strides) else " + ".join(terms) or "0"

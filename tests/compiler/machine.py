@@ -7,22 +7,24 @@ import itertools
 
 import numpy as np
 
+from bitdial_spec import isa
 from bitdial_spec.config import LOOKUP_SLOTS
-from bitdial_spec.fields import bit_fields, unpack
-from bitdial_spec.isa import LOOKUP_SETS, Compute, Mode, Opcode, Transfer, waits_of
+from bitdial_spec.fields import bit_fields
+from bitdial_spec.isa import LOOKUP_SETS, Mode, Opcode, queue_of, waits_of
 from bitdial_spec.layers import CHANNEL_TABLES, FIXED_BITS, FRACTION_BITS
 from bitdial_spec.packing import BLANK_SHIFT, TableEntry
+from compiler.row_machine import RowUnit
 
-ORDERS = list(itertools.permutations(range(3)))
-QUEUES = {Opcode.LOAD: 0, Opcode.LOAD_LOOKUP: 0, Opcode.COMPUTE: 1, Opcode.STORE: 2, Opcode.TRACE: 2}
+ORDERS = [
+    (*order[:place], 3, *order[place:])
+    for place in (0, 3, 1, 2)
+    for order in itertools.permutations(range(3))
+]
+"""The priorities among the queues."""
 
 
 def decode(image):
-    position, end = image.program_offset, image.program_offset + image.program_bytes
-    while position < end:
-        kind = Compute if image.data[position] & 7 == Opcode.COMPUTE else Transfer
-        yield unpack(kind, int.from_bytes(image.data[position : position + 8 * kind.WORDS], "little"))
-        position += 8 * kind.WORDS
+    return isa.decode(image.data[image.program_offset : image.program_offset + image.program_bytes])
 
 
 class Machine:
@@ -45,12 +47,12 @@ class Machine:
         for name, place in image.inputs.items():
             self.write(place.offset, place.pack(codes[name]))
         self.widths = [widths[name] for name in image.width_layers]
-        queues, done = [[], [], []], [0, 0, 0]
+        queues, done = [[], [], [], []], [0, 0, 0, 0]
         for instruction in decode(image):
-            waits = waits_of(instruction)[:3]
+            waits = waits_of(instruction)
             assert all(wait <= len(queue) for wait, queue in zip(waits, queues, strict=True))
-            queues[QUEUES[instruction.opcode]].append((instruction, waits))
-        self.unwritten = []
+            queues[queue_of(instruction)].append((instruction, waits))
+        self.unwritten, rows = [], RowUnit(self.chip)
         while ready := [
             queue
             for queue in self.order
@@ -59,8 +61,11 @@ class Machine:
             queue = ready[0]
             instruction = queues[queue][done[queue]][0]
             # A compute's results arrive only when something waits for them, or at once.
-            self.settle(done[1] if self.order[0] == 0 and self.order[1] == 2 else instruction.wait_computes)
-            self.compute(instruction, done[1]) if queue == 1 else self.transfer(instruction)
+            self.settle(done[1] if self.order[-1] == 1 else instruction.wait_computes)
+            if queue == 1:
+                self.compute(instruction, done[1])
+            else:
+                rows.run(instruction) if queue == 3 else self.transfer(instruction)
             done[queue] += 1
         assert done == [len(queue) for queue in queues]
         data = self.memory.tobytes()

@@ -3,18 +3,43 @@
 from collections.abc import Collection
 from typing import NamedTuple, assert_never
 
+from msgspec.structs import replace
+
 from bitdial_spec.config import Config
 from bitdial_spec.errors import BitdialError
-from bitdial_spec.layers import AveragePool, Conv, Gate, Gather, MaxPool, sources
+from bitdial_spec.layers import (
+    AveragePool,
+    Conv,
+    Divide,
+    Exp,
+    Gate,
+    Gather,
+    Interpolate,
+    Layer,
+    MatMul,
+    MaxPool,
+    Norm,
+    Permute,
+    Product,
+    RowLayer,
+    Transpose,
+    sources,
+)
 from bitdial_spec.model import QuantizedModel
 from bitdial_spec.registers import MAX_LAYERS
 
-from ..ir import Piece, Stage
+from ..ir import Piece
+from ..stages import Stage
 from . import stem
 from .builder import Builder
 from .channelwise import lower_average_pool, lower_gate, lower_max_pool
 from .convolution import lower_conv
 from .gather import lower_gather
+from .interpolate import lower_interpolate
+from .matmul import lower_matmul, lower_transpose
+from .ordering import overlapping
+from .permute import broadcast, lower_permute
+from .rows import lower_row_layer
 from .shuffle import mover
 
 
@@ -35,13 +60,15 @@ def lower(model: QuantizedModel, config: Config, kept: Collection[str] = ()) -> 
         raise BitdialError(
             f"the model has {len(indices)} layers with weights, and the core holds {MAX_LAYERS}"
         )
+    if not config.transformers:
+        _check_needs_no_option(model)
     builder = Builder(model, config)
     banded = {port.tensor for port in model.boundary.inputs if _suits_stem(builder, model, port.tensor)}
     for name in banded:
         builder.values[name] = stem.banded(builder.values[name])
-    for layer in model.layers:
+    for original in model.layers:
         try:
-            match layer:
+            match layer := _with_whole_residual(builder, original):
                 case Conv():
                     lower_conv(builder, layer, indices[layer.name], banded=layer.source in banded)
                 case MaxPool():
@@ -52,10 +79,25 @@ def lower(model: QuantizedModel, config: Config, kept: Collection[str] = ()) -> 
                     lower_gate(builder, layer)
                 case Gather():
                     lower_gather(builder, layer)
+                case Interpolate():
+                    lower_interpolate(builder, layer)
+                case Permute():
+                    # An output that shared an input's or a constant's buffer might leave nothing to run.
+                    computed = any(
+                        stage.target is builder.values[layer.source].buffer
+                        for stage in reversed(builder.stages)
+                    )
+                    lower_permute(builder, layer, shares=computed or layer.target not in wanted)
+                case Transpose():
+                    lower_transpose(builder, layer)
+                case MatMul():
+                    lower_matmul(builder, layer)
+                case Norm() | Exp() | Divide() | Product():
+                    lower_row_layer(builder, layer)
                 case _:
                     assert_never(layer)
         except BitdialError as error:
-            raise BitdialError(f"layer {layer.name!r}: {error}") from error
+            raise BitdialError(f"layer {original.name!r}: {error}") from error
 
     # Drop the stages that nothing wanted depends on.
     live = {builder.values[name].buffer for name in wanted}
@@ -64,7 +106,31 @@ def lower(model: QuantizedModel, config: Config, kept: Collection[str] = ()) -> 
         if stage.target in live:
             live.update(stage.operands, stage.gates)
             stages.append(stage)
-    return Lowered(builder, stages[::-1], banded, mover(builder))
+    return Lowered(builder, overlapping(stages[::-1]), banded, mover(builder))
+
+
+def _check_needs_no_option(model: QuantizedModel) -> None:
+    """Refuses the first layer that needs the row unit or an int16 tensor."""
+    for layer in model.layers:
+        int16 = any(model.tensors[name].int16 for name in (layer.target, *sources(layer)))
+        if int16 or isinstance(layer, MatMul | Transpose | RowLayer):
+            what = "its int16 tensor" if int16 else type(layer).__name__
+            raise BitdialError(
+                f"layer {layer.name!r}: {what} needs a core with the option transformers, and this one "
+                "lacks it; use `reference`, or set transformers = true with at least 16 columns"
+            )
+
+
+def _with_whole_residual(builder: Builder, layer: Layer) -> Layer:
+    """Returns the layer with a residual of its target's shape. Only a MatMul reads a smaller one as it is."""
+    if not layer.finish or not layer.finish.residual or isinstance(layer, MatMul):
+        return layer
+    residual, target = layer.finish.residual, builder.values[layer.target]
+    if builder.values[residual.source].pixels == target.pixels:
+        return layer
+    name, shape = f"{layer.target}\0residual", (target.height, target.width, target.channels)
+    builder.values[name] = broadcast(builder, layer.name, builder.values[residual.source], shape)
+    return replace(layer, finish=replace(layer.finish, residual=replace(residual, source=name)))
 
 
 def _suits_stem(builder: Builder, model: QuantizedModel, name: str) -> bool:

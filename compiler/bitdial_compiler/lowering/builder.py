@@ -14,20 +14,10 @@ from bitdial_spec.layers import ACCUMULATOR_BITS, FRACTION_BITS, Conv, Finish, T
 from bitdial_spec.model import QuantizedModel
 from bitdial_spec.packing import BLANK_SHIFT, pack_lookup, pack_tables
 
-from ..ir import (
-    INT32_BYTES,
-    Axis,
-    Buffer,
-    Integers,
-    Piece,
-    Stage,
-    ceil_div,
-    even_parts,
-    field_limit,
-    round_up,
-)
+from ..ir import INT32_BYTES, Axis, Buffer, Integers, Piece, ceil_div, even_parts, field_limit, round_up
 from ..perf.instruction_cycles import BURST_BYTES
 from ..schedule.heuristic_cost import PLANNING_WIDTH
+from ..stages import Stage
 from . import passes
 
 LARGEST_SUM = (1 << (ACCUMULATOR_BITS - 1)) - 1
@@ -275,4 +265,4 @@ def _encodable(piece: Piece) -> list[Piece]:
 
 
 def _value(name: str, tensor: Tensor) -> Value:
-    return Value.new(name, tensor.shape, tensor.zero_point, INT32_BYTES if tensor.wide else 1)
+    return Value.new(name, tensor.shape, tensor.zero_point, np.dtype(tensor.dtype).itemsize)

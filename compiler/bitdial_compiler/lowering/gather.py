@@ -11,7 +11,7 @@ from bitdial_spec.layers import Finish, Gather, Part, Window
 
 from ..ir import Axis, Integers, Piece, round_up
 from .builder import Builder, Value, pad_to, window_axes
-from .shuffle import select_bytes, select_channels
+from .shuffle import UNITY, select_bytes, select_channels
 
 LONGEST_PERIOD = 32
 """An index is searched for patterns that repeat after up to this many positions."""
@@ -68,13 +68,14 @@ def _assemble(builder: Builder, layer: str, target: Value, parts: list[Part], pi
         nothing = np.full((end - start) * WORD_BYTES, -1)
         pieces += select_bytes(builder, target, (rows, columns._replace(target=start)), nothing)
     for part, part_picks, words in zip(parts, picks, touched, strict=True):
-        source = builder.values[part.source].as_bytes
+        source = builder.values[part.source]
+        source, factor = source.as_bytes, UNITY if source.int16 else part.factor
         vertical = _axes(part.rows, source.height, 1, target.row_words)
         horizontal = _axes(part.columns, source.width, source.pixel_words, target.pixel_words)
         for (start, end), rows, columns in itertools.product(_runs(words), vertical, horizontal):
             axes = rows, columns._replace(target=columns.target + start)
             bytes_picked = part_picks[start * WORD_BYTES : end * WORD_BYTES]
-            pieces += select_bytes(builder, source, axes, bytes_picked, part.factor)
+            pieces += select_bytes(builder, source, axes, bytes_picked, factor)
     builder.add(layer, target, builder.requantized(pieces, Finish(zero_point=target.zero_point), target))
 
 

@@ -15,7 +15,7 @@ from .builder import Builder, Value, pad_to
 from .shuffle import select_bytes, select_channels
 
 LINES_ON_CHIP = 8
-"""The scratchpad should be able to hold this many lines of a permutation's target."""
+"""The scratchpad should be able to hold this many lines of a stage's target."""
 
 
 class Progression(NamedTuple):
@@ -151,6 +151,24 @@ def copy_pixels(builder: Builder, layer: str, source: Value, target: Value, inde
         runs = min((list(progressions(targets[each], sources[each], length)) for each in orders), key=len)
         pieces += _copies(builder, source, length, runs)
     builder.add(layer, target, pieces, line_words=line * words)
+
+
+def line_pixels(builder: Builder, target: Value, source: Value) -> int:
+    """Returns the pixels in a line of a stage that computes each pixel from the same one of its source.
+
+    In strips, no lines are left over from step to step if they match those in which the source is made.
+    """
+    most = builder.config.scratchpad_words // LINES_ON_CHIP // target.pixel_words
+    made = next((stage.line_words for stage in reversed(builder.stages) if stage.target is source.buffer), 0)
+    pixels, rest = divmod(made, source.pixel_words)
+    whole = (
+        pixels
+        if pixels and not rest and target.width % pixels == 0
+        else target.width
+        if target.height > 1
+        else 1
+    )
+    return largest_divisor(whole, most)
 
 
 def _line(breaks: Integers, pixel_words: int, config: Config) -> int:

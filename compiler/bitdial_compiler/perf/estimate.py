@@ -63,8 +63,8 @@ def estimate(image: Image, widths: Mapping[str, int]) -> Estimate:
         cycles[name] += issued - before
         weight_bytes[name] += effort.weight_bytes
         before = issued
-    if image.compute_layers:
-        cycles[image.compute_layers[-1]] += round(times.total) - before
+    if image.trace_layers:
+        cycles[image.trace_layers[-1]] += round(times.total) - before
     layers = (
         LayerEstimate(name, cycles[name], macs * image.batch, weight_bytes[name], widths.get(name))
         for name, macs in image.macs.items()

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from bitdial_spec.config import WORD_BYTES, Config
-from bitdial_spec.isa import Compute, Mode, Opcode, Transfer, chunk_copies
+from bitdial_spec.isa import Compute, Mode, Opcode, Transfer, chunk_copies, queue_of
 from bitdial_spec.layers import ACCUMULATOR_BITS
 
+from ..codegen import COMPUTES, ROWS, STORES
 from ..image import Image
 from ..ir import output_bytes
 from .instruction_cycles import beats_per_pixel, kernel_taps, passes_per_position, work
+from .row_cycles import row_work
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,9 +24,12 @@ class Events:
     plane_operations: int = 0
     """Each adds or subtracts one activation, according to one bit of one weight."""
     multiplies: int = 0
-    """Uses of the columns' multipliers: depthwise layers, pooling, and a convolution's zero-point term."""
+    """Uses of the columns' multipliers: depthwise layers, pooling, and a convolution's zero-point term.
+
+    Each element behind one of the row unit's statistics counts as one too.
+    """
     outputs: int = 0
-    """Sums that the output lanes requantize."""
+    """Sums that the output lanes requantize, and elements that the row unit rescales."""
     buffer_bytes: int = 0
     """Bytes written to and read from the accumulators and the weight FIFO."""
     scratchpad_bytes: int = 0
@@ -38,21 +43,26 @@ class Events:
 def count_events(image: Image, widths: Mapping[str, int]) -> dict[str, Events]:
     """Returns the events of one run, by layer.
 
-    A load counts towards the layer of the compute after it, and a store towards that of the compute before
-    it.
+    A load counts towards the layer of the next instruction that works on data, and a store towards that of
+    the last one.
     """
     counts: dict[str, Counter[str]] = {name: Counter() for name in image.macs}
-    computes, layers = 0, image.compute_layers
+    names = {COMPUTES: iter(image.compute_layers), ROWS: iter(image.row_layers)}
+    done, layers = 0, [next(names[queue]) for queue in map(queue_of, image.instructions) if queue in names]
     for instruction in image.instructions if layers else ():
-        if isinstance(instruction, Compute):
-            width = instruction.planes or widths[image.width_layers[instruction.layer]]
-            tally = counts[layers[computes]]
-            tally.update(_compute_events(instruction, width, image.config))
-            computes += 1
-        else:
-            stores = instruction.opcode in (Opcode.STORE, Opcode.TRACE)
-            tally = counts[layers[min(max(computes - stores, 0), len(layers) - 1)]]
+        stores = queue_of(instruction) == STORES
+        tally = counts[layers[min(max(done - stores, 0), len(layers) - 1)]]
+        if isinstance(instruction, Transfer):
             tally.update(_transfer_events(instruction, stores))
+        elif isinstance(instruction, Compute):
+            width = instruction.planes or widths[image.width_layers[instruction.layer]]
+            tally.update(_compute_events(instruction, width, image.config))
+        else:
+            effort = row_work(instruction)
+            tally.update(
+                outputs=effort.outputs, multiplies=effort.counted, scratchpad_bytes=effort.words * WORD_BYTES
+            )
+        done += not isinstance(instruction, Transfer)
         tally["read_bytes"] += instruction.WORDS * WORD_BYTES
     return {name: Events(**tally) for name, tally in counts.items()}
 

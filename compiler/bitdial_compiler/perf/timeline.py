@@ -1,7 +1,8 @@
 """Predicts when each instruction of a program ends, by treating the data that it moves as a fluid.
 
 Between events every rate is constant. Weights, loads and stores share the memory as the core's arbiter
-shares it, and the engine slows down when the weight FIFO runs dry.
+shares it, and the engine slows down when the weight FIFO runs dry. The row unit slows down when loads and
+stores leave it too little of the scratchpad's shared port.
 """
 
 import itertools
@@ -11,10 +12,20 @@ from typing import NamedTuple
 
 from bitdial_spec.config import WORD_BYTES, Config
 from bitdial_spec.hardware import BEATS_IN_FLIGHT, BURSTS_IN_FLIGHT, URGENT_BYTES, queue_words
-from bitdial_spec.isa import LOOKUP_SETS, Compute, Instruction, Opcode, Transfer, queue_of, waits_of
+from bitdial_spec.isa import (
+    LOOKUP_SETS,
+    Compute,
+    Instruction,
+    Opcode,
+    Row,
+    Transfer,
+    Turn,
+    queue_of,
+    waits_of,
+)
 from bitdial_spec.layers import CHANNEL_TABLES
 
-from ..codegen import COMPUTES, LOADS, STORES
+from ..codegen import COMPUTES, LOADS, ROWS, STORES
 from .instruction_cycles import (
     BURST_BYTES,
     DECODE_CYCLES,
@@ -24,10 +35,11 @@ from .instruction_cycles import (
     bandwidth,
     round_trip,
 )
+from .row_cycles import row_work
 
 QUEUE_DEPTHS = {
     queue: queue_words(kind.WORDS) // kind.WORDS + 1
-    for queue, kind in ((LOADS, Transfer), (COMPUTES, Compute), (STORES, Transfer))
+    for queue, kind in ((LOADS, Transfer), (COMPUTES, Compute), (STORES, Transfer), (ROWS, Row))
 }
 """The instructions that each queue holds: those that fit in its FIFO, and the one that is running."""
 PROGRAM_LEAD = QUEUE_DEPTHS[COMPUTES]
@@ -75,11 +87,14 @@ class _Queue:
         self.ready = math.inf
         """When the oldest instruction can start, once that is known."""
         self.left = self.rate = 0.0
-        """The bytes that the current transfer has yet to move, and the most that it can move in a cycle."""
+        """The bytes that the current transfer has yet to move, and the most that it can move in a cycle.
+
+        In the row queue, they are the cycles of work that are left, and the words that each of them moves.
+        """
 
 
 class _CoreModel:
-    """The state of the three queues and the weight stream while a program is played through."""
+    """The state of the four queues and the weight stream while a program is played through."""
 
     def __init__(self, instructions: Sequence[Instruction], works: Sequence[Work], config: Config) -> None:
         self.config, self.works = config, works
@@ -89,7 +104,8 @@ class _CoreModel:
         self.instruction_bytes = [0] * len(works)
         for instruction, (queue, words) in zip(instructions, self.order, strict=True):
             reader = max(len(self.queues[COMPUTES].instructions) - PROGRAM_LEAD, 0)
-            self.instruction_bytes[reader] += words * WORD_BYTES
+            if works:
+                self.instruction_bytes[reader] += words * WORD_BYTES
             self.queues[queue].instructions.append(instruction)
         sizes = (
             w.weight_bytes + w.table_bytes + extra
@@ -108,7 +124,7 @@ class _CoreModel:
         its first table and weights. It then runs every pass but the last, which overlaps the next opening.
         """
         config, works = self.config, self.works
-        loads, computes, stores = self.queues
+        loads, computes, stores, rows = self.queues
         fifo = config.weight_fifo_kib * 1024 - 2 * BURST_BYTES
         memory, reading = config.memory_bytes_per_cycle, bandwidth(config)
         fetching = min(reading, fifo / round_trip(config))
@@ -164,13 +180,17 @@ class _CoreModel:
             if level <= TINY and weights < consuming:
                 speed = weights / consuming
             filling = weights - consuming * speed
+            rowing = rows.ready <= now + TINY
+            port = 0 if conflict_until > now + TINY else max(1 - (load + store) / WORD_BYTES, 0)
+            row_speed = min(port / rows.rate, 1) if rowing else 0.0
 
             # Find the time to the next event: a wait ends, work runs out, or the FIFO crosses a threshold.
             step = wake - now
-            for event in (loads.ready, stores.ready, self.fetch_from, conflict_until):
+            for event in (loads.ready, stores.ready, rows.ready, self.fetch_from, conflict_until):
                 if now + TINY < event < now + step:
                     step = event - now
-            for amount, rate in (left, speed), (unfetched, weights), (loads.left, load), (stores.left, store):
+            moving = (loads.left, load), (stores.left, store), (rows.left, row_speed)
+            for amount, rate in (left, speed), (unfetched, weights), *moving:
                 if rate > 0 and amount < rate * step:
                     step = amount / rate
             if filling > TINY:
@@ -188,6 +208,7 @@ class _CoreModel:
             fetched, level = fetched + weights * step, max(level + filling * step, 0.0)
             loads.left -= load * step
             stores.left -= store * step
+            rows.left -= row_speed * step
             left -= speed * step
             changed = False
             if speed and left <= TINY:
@@ -202,6 +223,9 @@ class _CoreModel:
                 changed = True
             if storing and stores.left <= TINY:
                 self._retire(stores, now, now + config.memory_latency + RESPONSE_CYCLES)
+                changed = True
+            if rowing and rows.left <= TINY:
+                self._retire(rows, now, now)
                 changed = True
             if changed:
                 self._update()
@@ -227,7 +251,7 @@ class _CoreModel:
             queue.dispatched.append(self.dispatch_time)
             self.position += 1
 
-        loads, computes, stores = self.queues
+        loads, computes, stores, _ = self.queues
         # Weights can be fetched for every dispatched compute, up to one whose weights are yet to be stored.
         while self.fetchable < len(computes.dispatched):
             compute = computes.instructions[self.fetchable]
@@ -242,16 +266,16 @@ class _CoreModel:
             if queue.ready < math.inf or len(queue.taken) == len(queue.dispatched):
                 continue
             head = queue.instructions[len(queue.taken)]
-            waits = waits_of(head)
             try:
-                queue.ready = max(
-                    queue.dispatched[len(queue.taken)],
-                    loads.completed[waits[LOADS]],
-                    computes.completed[waits[COMPUTES]],
-                    stores.completed[waits[STORES]],
-                )
+                ends = [
+                    each.completed[count] for each, count in zip(self.queues, waits_of(head), strict=True)
+                ]
             except IndexError:
                 continue
+            queue.ready = max(queue.dispatched[len(queue.taken)], *ends)
+            if isinstance(head, Row | Turn):
+                work = row_work(head)
+                queue.left, queue.rate = work.cycles, work.words / work.cycles
             if isinstance(head, Transfer):
                 queue.ready += round_trip(self.config) if queue is loads else GATHER_CYCLES
                 queue.left, queue.rate = self._size_and_rate(head)

@@ -3,15 +3,22 @@
 from typing import NamedTuple
 
 from bitdial_spec.config import WORD_BYTES, Config
-from bitdial_spec.isa import Compute
+from bitdial_spec.isa import Compute, Row
 
-from ..ir import Block, Loops, Piece
+from ..ir import Block, Loops, Piece, round_up
 from ..perf.instruction_cycles import DECODE_CYCLES, bandwidth, round_trip, work
+from ..perf.row_cycles import row_work
+from ..stages import Stage
+from ..stages.matrices import MatrixStage
+from ..stages.rows import RowStage
+from ..stages.turns import TurnStage
 
 PLANNING_WIDTH = 4
 """One program serves all bit widths, so it is planned for one in the middle."""
 CONTENTION = 0.15
 """Computing and transferring do not overlap perfectly. This share of the shorter is added to the longer."""
+HALVING = 1.05
+"""The array works in halves only if they take no more than this multiple of the whole's cycles."""
 
 
 class Price(NamedTuple):
@@ -28,6 +35,34 @@ def block_price(piece: Piece, block: Block, pinned: bool, config: Config) -> Pri
     fetched = effort.weight_bytes + effort.table_bytes + Compute.WORDS * WORD_BYTES
     gap = max(effort.opening_bytes // config.stream_bytes + DECODE_CYCLES - effort.closing_cycles, 0)
     return Price(max(effort.cycles + gap, fetched / bandwidth(config)), fetched)
+
+
+def stage_price(stage: Stage, start: int, end: int, config: Config) -> Price:
+    """Returns the cost of computing words `start` to `end` of a stage's target."""
+    unit = stage.matrix_words if isinstance(stage, MatrixStage | TurnStage) else max(end, 1)
+    first, last = round_up(start, unit), end // unit * unit
+    if last - first > unit:  # Every whole matrix costs the same.
+        parts = (start, first, 1), (first, first + unit, (last - first) // unit), (last, end, 1)
+        costs = [[times * cost for cost in stage_price(stage, a, b, config)] for a, b, times in parts]
+        return Price(*map(sum, zip(*costs, strict=True)))
+    if isinstance(stage, RowStage):
+        cycles = [row_work(each).cycles for each in stage.instructions(start, end, lambda buffer: 0)]
+        return Price(sum(cycles), len(cycles) * Row.WORDS * WORD_BYTES)
+    blocks = stage.blocks(start, end, config.accumulator_depth)
+    prices = [block_price(piece, block, stage.pinned, config) for piece, block in blocks]
+    return Price(sum(price.cycles for price in prices), sum(price.fetched for price in prices))
+
+
+def halves(stage: Stage, start: int, end: int, config: Config) -> list[tuple[int, int]]:
+    """Returns the parts in which to compute words `start` to `end`: two if the stage is `halved` and can
+    afford to read its weights twice, and otherwise one.
+    """
+    middle = end - (end - start) // (2 * stage.grain) * stage.grain
+    if not stage.halved or middle == end:
+        return [(start, end)]
+    parts = [(start, middle), (middle, end)]
+    whole, *each = (stage_price(stage, *part, config).cycles for part in [(start, end), *parts])
+    return parts if isinstance(stage, RowStage) or sum(each) <= HALVING * whole else [(start, end)]
 
 
 def sliding_cycles(words: int, steps: int, config: Config) -> float:

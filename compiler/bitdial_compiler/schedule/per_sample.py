@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..codegen import ProgramBuilder
-from ..ir import Buffer, Piece, Stage
+from ..ir import Buffer, Piece
+from ..stages import Stage
+from .row_tiles import RowTiles
 from .strips import Strips
 from .tiles import Tiles
 
@@ -13,7 +15,7 @@ from .tiles import Tiles
 class PerSample:
     """A group that repeats other groups for each sample of the batch."""
 
-    groups: Sequence[Strips | Tiles]
+    groups: Sequence[Strips | Tiles | RowTiles]
     """These were planned for a batch of 1. No buffer is resident before the first or after the last."""
     batch: int
 
@@ -28,7 +30,9 @@ class PerSample:
     def emit(self, program: ProgramBuilder, mover: Piece) -> None:
         addresses = program.addresses
         for sample in range(self.batch):
-            program.addresses = {b: addresses[b] + sample * b.words for b in self.in_memory}
+            program.addresses = {
+                b: addresses[b] + sample * b.words * (b.constant is None) for b in self.in_memory
+            }
             for group in self.groups:
                 group.emit(program, mover)
         program.addresses = addresses

@@ -17,15 +17,18 @@ import numpy as np
 from bitdial_spec.config import Config
 from bitdial_spec.errors import BitdialError
 
-from ..ir import Buffer, Stage
+from ..ir import Buffer
 from ..perf.instruction_cycles import DRAIN_CYCLES
+from ..stages import Stage
+from ..stages.rows import RowStage
 from .allocation import LiveRange, Span, allocate, place_resident
-from .heuristic_cost import Price, block_price, overlapped, reload_stall, sliding_cycles
+from .heuristic_cost import Price, overlapped, reload_stall, sliding_cycles, stage_price
 from .per_sample import PerSample
-from .strips import Strips, StripSchedule, reusable_residual, schedule
+from .row_tiles import RowTiles
+from .strips import Strips, StripSchedule, reusable_operand, schedule
 from .tiles import Tiles, tile
 
-type Group = Strips | Tiles | PerSample
+type Group = Strips | Tiles | RowTiles | PerSample
 
 BEAM_WIDTH = 4
 """How many states are extended from each cut, besides the one that has nothing resident."""
@@ -135,7 +138,7 @@ class _Planner:
         computing = self._price(stage, self.batch * stage.lines).cycles
         if incumbent and incumbent.cycles < state.cycles + GOOD_ENOUGH * computing:
             return
-        tiles = tile(stage, self.config, self.batch)
+        tiles = (RowTiles if isinstance(stage, RowStage) else tile)(stage, self.config, self.batch)
         self._offer(start + 1, _State(state.cycles + tiles.cycles, {}, tiles, state))
 
     def _offer(self, end: int, state: _State) -> None:
@@ -157,10 +160,10 @@ class _Planner:
         cuts = {id(state): cut for cut, state in emptied.items()}
         found = defaultdict(list)
         for end, last in emptied.items():
-            groups: list[Strips | Tiles] = []
+            groups: list[Strips | Tiles | RowTiles] = []
             state = last
             while state.before and (state.resident or not groups):
-                assert isinstance(state.group, Strips | Tiles)
+                assert isinstance(state.group, Strips | Tiles | RowTiles)
                 groups, state = [state.group, *groups], state.before
             start = cuts[id(state)]
             if groups and not any(stage in self.pauses for stage in self.stages[start : end - 1]):
@@ -180,7 +183,7 @@ class _Planner:
         crowded = self.pressure[start : start + LONGEST_GROUP].max() > CROWDED * self.capacity
         for index in range(start, min(start + LONGEST_GROUP, len(self.stages))):
             stage = self.stages[index]
-            if any(piece.needs_tiling for piece in stage.pieces):
+            if stage.needs_tiling:
                 return
             if made:
                 live = sum(b.words for b in touched if self.last_read.get(b, -1) >= index) * self.batch
@@ -189,7 +192,7 @@ class _Planner:
                 if made.intersection(stage.gates) or not (saves_traffic or loads_input):
                     return
             made.add(stage.target)
-            touched.update([stage.target, *stage.operands])
+            touched.update(b for b in (stage.target, *stage.operands) if b.constant is None)
             yield index + 1
             if stage in self.pauses:
                 return
@@ -234,13 +237,8 @@ class _Planner:
         if (stage, lines) not in self._prices:
             first = (stage.lines - lines) // 2 if lines < stage.lines else 0
             start, end = first * stage.line_words, (first + lines) * stage.line_words
-            prices = [
-                block_price(piece, block, stage.pinned, self.config)
-                for piece in stage.pieces
-                for block in piece.blocks(start, end, stage.target.words, self.config.accumulator_depth)
-            ]
-            cycles = sum(price.cycles for price in prices) + DRAIN_CYCLES * (lines > 0)
-            self._prices[stage, lines] = Price(cycles, sum(price.fetched for price in prices))
+            cycles, fetched = stage_price(stage, start, end, self.config)
+            self._prices[stage, lines] = Price(cycles + DRAIN_CYCLES * (lines > 0), fetched)
         return self._prices[stage, lines]
 
     def _candidate(self, plan: StripSchedule, end: int) -> _Candidate | None:
@@ -256,7 +254,9 @@ class _Planner:
             live_ranges[buffer] = [always] * min(plan.steps, 2)
             if buffer not in makers:  # It is loaded, and nothing can be computed during the first load.
                 sizes = np.maximum(window.ends - window.starts, 0)
-                if reader := plan.strided_reader(buffer):
+                if plan.loaded_once(buffer):
+                    live_ranges[buffer], sizes = [always], sizes[:1]
+                elif reader := plan.strided_reader(buffer):
                     piece = reader.pieces[0]
                     words = piece.rows.positions * piece.columns.positions * (piece.read_words + 1)
                     sizes = np.diff(plan.lines[reader]) * words // reader.lines
@@ -360,7 +360,7 @@ class _Planner:
                 continue
             # A sum can overwrite its residual. The residual is either resident already, or is loaded straight
             # into the sum's place.
-            residual = reusable_residual(plan, stage, self.needs)
+            residual = reusable_operand(plan, stage, self.needs)
             span = during.get(residual) if residual else None
             if span is None or span in after.values():
                 words = self.batch * stage.target.words

@@ -10,7 +10,7 @@ in the scratchpad, or the scratchpad holds only a window of it, which slides dow
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,7 +19,10 @@ import numpy as np
 from bitdial_spec.isa import Opcode
 
 from ..codegen import Operand, ProgramBuilder, Repeat
-from ..ir import Axis, Block, Buffer, Integers, Piece, Stage, ceil_div, split_into_blocks
+from ..ir import Axis, Buffer, Integers, Piece, ceil_div, split_into_blocks
+from ..stages import Stage
+from ..stages.rows import RowStage
+from .heuristic_cost import halves
 
 type Needs = Mapping[Stage, Mapping[Buffer, tuple[Integers, Integers]]]
 """What `Stage.needs` returns for each stage."""
@@ -50,13 +53,20 @@ class StripSchedule:
     """In step k a stage computes its lines `lines[k]` to `lines[k + 1]`, counted through all samples."""
     windows: dict[Buffer, SlidingWindow]
 
-    def target_words(self, stage: Stage, step: int) -> list[int]:
+    def target_words(self, stage: Stage, step: int) -> tuple[int, int]:
         """Returns the start and the end of the words of its target that a stage computes in a step."""
-        return [int(line) * stage.line_words for line in self.lines[stage][step : step + 2]]
+        return int(self.lines[stage][step]) * stage.line_words, int(
+            self.lines[stage][step + 1]
+        ) * stage.line_words
 
     def carried(self, stage: Stage) -> Integers:
         """Returns, for each step, how many words of a stage's target are still needed from earlier steps."""
         return self.lines[stage][:-1] * stage.line_words - self.windows[stage.target].starts
+
+    def loaded_once(self, buffer: Buffer) -> bool:
+        """Returns whether every step needs the same words of a buffer, as it does of a table."""
+        starts, ends, _ = self.windows[buffer]
+        return not (np.ptp(starts) or np.ptp(ends) or self.strided_reader(buffer))
 
     def strided_reader(self, buffer: Buffer) -> Stage | None:
         """Returns the buffer's only reader if that is a strided 1x1 kernel, and otherwise None.
@@ -64,9 +74,11 @@ class StripSchedule:
         The pixels that such a kernel skips need not be loaded.
         """
         readers = [stage for stage in self.stages if buffer in stage.operands]
+        if len(readers) > 1 or len(readers[0].pieces) != 1:
+            return None
         piece = readers[0].pieces[0]
         rows, columns, words = piece.rows, piece.columns, piece.read_words
-        alone = len(readers) == len(readers[0].pieces) == 1 and piece.residual is not buffer
+        alone = piece.residual is not buffer
         plain = rows.taps == columns.taps == 1 and not (rows.padded() or columns.padded(words))
         return (
             readers[0]
@@ -105,14 +117,12 @@ def schedule(stages: Sequence[Stage], needs: Needs, steps: int, batch: int) -> S
     return StripSchedule(stages, steps, lines, windows)
 
 
-def reusable_residual(plan: StripSchedule, stage: Stage, needs: Needs) -> Buffer | None:
-    """Returns the stage's residual if the stage may write its result over it, and otherwise None.
+def reusable_operand(plan: StripSchedule, stage: Stage, needs: Needs) -> Buffer | None:
+    """Returns an operand over which the stage may write its result, such as its residual, or else None.
 
-    It may if no other stage of the schedule reads a word of the residual after that word is overwritten.
+    It may if no other stage of the schedule reads a word of the operand after that word is overwritten.
     """
-    piece = stage.pieces[0]
-    buffer = piece.residual
-    if buffer is None or buffer is piece.source or piece.scale != piece.residual_scale:
+    if (buffer := stage.overwritable) is None:
         return None
     written = plan.lines[stage][1:] * stage.line_words
     before = True
@@ -190,14 +200,14 @@ class Strips:
         for buffer in self.loaded:
             if reader := self.schedule.strided_reader(buffer):
                 self._load_pixels(program, reader, buffer, step)
-            else:
+            elif not step or not self.schedule.loaded_once(buffer):
                 starts, ends, _ = self.schedule.windows[buffer]
                 self._transfer(program, Opcode.LOAD, buffer, step, int(starts[step]), int(ends[step]))
 
     def _load_pixels(self, program: ProgramBuilder, reader: Stage, buffer: Buffer, step: int) -> None:
         """Loads only the pixels that a strided reader uses, each to where a full load would put it."""
-        (piece,) = reader.pieces
-        for sample, samples, rows, columns in self._blocks(program, reader, piece, step):
+        blocks = reader.blocks(*self.schedule.target_words(reader, step), program.config.accumulator_depth)
+        for piece, (sample, samples, rows, columns) in blocks:
             start = sample * buffer.words + rows.origin * columns.extent + columns.origin
             height, pitch = (
                 (samples, buffer.words) if samples > 1 else (rows.positions, rows.stride * columns.extent)
@@ -208,20 +218,22 @@ class Strips:
                 Opcode.LOAD, memory, chip, piece.read_words, across, Repeat(height, pitch, pitch)
             )
 
-    def _blocks(self, program: ProgramBuilder, stage: Stage, piece: Piece, step: int) -> Iterator[Block]:
-        start, end = self.schedule.target_words(stage, step)
-        return piece.blocks(start, end, stage.target.words, program.config.accumulator_depth)
-
     def _compute(self, program: ProgramBuilder, stage: Stage, step: int) -> None:
         start, end = self.schedule.target_words(stage, step)
         target = self._operand(stage.target, step)
-        for piece in stage.pieces:
-            source, residual = self._operand(piece.source, step), self._operand(piece.residual, step)
-            for block in self._blocks(program, stage, piece, step):
+        for part in halves(stage, start, end, program.config):
+            if isinstance(stage, RowStage):
+                program.rows(stage.layer, stage.instructions(*part, lambda b: self._operand(b, step).address))
+            for piece, block in stage.blocks(*part, program.config.accumulator_depth):
+                source, residual = self._operand(piece.source, step), self._operand(piece.residual, step)
                 program.compute(stage.layer, piece, block, source, target, residual)
-        if stage.target in self.stored:
-            self._transfer(program, Opcode.STORE, stage.target, step, start, end)
-        elif stage.target in self.reloaded and step + 1 < self.schedule.steps:
+            if stage.target in self.stored:
+                self._transfer(program, Opcode.STORE, stage.target, step, *part)
+        if (
+            stage.target in self.reloaded
+            and stage.target not in self.stored
+            and step + 1 < self.schedule.steps
+        ):
             needed = int(self.schedule.windows[stage.target].starts[step + 1])
             self._transfer(program, Opcode.STORE, stage.target, step, max(start, needed), end)
 

@@ -16,7 +16,9 @@ from bitdial_spec.errors import BitdialError
 from bitdial_spec.isa import Mode, Opcode
 
 from ..codegen import Operand, ProgramBuilder, Repeat
-from ..ir import Axis, Block, Buffer, Piece, Stage, ceil_div, even_parts, field_limit
+from ..ir import Axis, Block, Buffer, Piece, ceil_div, even_parts, field_limit
+from ..stages import Stage
+from ..stages.matrices import MatrixStage
 from .heuristic_cost import Price, block_price, overlapped
 
 
@@ -137,7 +139,11 @@ def tile(stage: Stage, config: Config, batch: int) -> Tiles:
     """
     stacked = [tall for piece in stage.pieces if (tall := piece.stacked(batch, stage.target.words))]
     pieces, runs = (stacked, 1) if len(stacked) == len(stage.pieces) else (stage.pieces, batch)
-    return Tiles(stage, runs, [_best_tiling(stage, piece, config) for piece in pieces])
+    tilings = [_best_tiling(stage, piece, config) for piece in pieces]
+    if isinstance(stage, MatrixStage):
+        pairs = (zip(tilings, stage.pieces_of(index), strict=True) for index in range(stage.count))
+        tilings = [tiling._replace(piece=piece) for tiling, piece in itertools.chain(*pairs)]
+    return Tiles(stage, runs, tilings)
 
 
 def _best_tiling(stage: Stage, piece: Piece, config: Config) -> Tiling:
@@ -305,14 +311,16 @@ class _Emitter:
                     chip = source + line * row_words + place + index * few.chip_step
                     self.program.transfer(Opcode.LOAD, memory, chip, run, across, down)
         if piece.residual:
-            self._move_outputs(Opcode.LOAD, piece.residual, step, residual, piece.residual_scale)
+            self._move_outputs(Opcode.LOAD, piece.residual, step, residual)
 
-    def _move_outputs(self, opcode: Opcode, buffer: Buffer, step: _TileStep, chip: int, scale: int) -> None:
-        """Stores a step's result or loads its residual. `scale` is the bytes in an element of `buffer`."""
-        sample, _, rows, columns = step.block
-        distances = rows.target + columns.target, columns.target_step, rows.target_step
-        first, x_step, y_step = (words // step.piece.scale * scale for words in distances)
-        run = step.piece.channel_words * scale
+    def _move_outputs(self, opcode: Opcode, buffer: Buffer, step: _TileStep, chip: int) -> None:
+        """Stores a step's result or loads its residual."""
+        piece, (sample, _, rows, columns) = step.piece, step.block
+        first, x_step, y_step = rows.target + columns.target, columns.target_step, rows.target_step
+        run = piece.channel_words * (piece.scale if opcode == Opcode.STORE else piece.residual_scale)
+        if opcode == Opcode.LOAD:
+            first, x_step, y_step = map(piece.in_residual, (first, x_step, y_step))
+            first += piece.residual_origin
         memory = self.program.addresses[buffer] + sample * buffer.words + first
         across = Repeat(columns.positions, x_step, run)
         down = Repeat(rows.positions, y_step, columns.positions * run)
@@ -325,11 +333,12 @@ class _Emitter:
         rows = Footprint.of(rows, 1).local(rows)._replace(target=0, target_step=columns.positions * run)
         columns = horizontal.local(columns)._replace(target=0, target_step=run)
         source, residual, target = map(Operand, self._places(step))
+        local = dataclasses.replace(piece, residual_origin=0, repeats=0)
         self.program.compute(
-            self.stage.layer, piece, Block(sample, 1, rows, columns), source, target, residual
+            self.stage.layer, local, Block(sample, 1, rows, columns), source, target, residual
         )
         if not piece.operation.hold:
-            self._move_outputs(Opcode.STORE, self.stage.target, step, target.address, piece.scale)
+            self._move_outputs(Opcode.STORE, self.stage.target, step, target.address)
 
 
 def _kernel_parts(piece: Piece, shape: TileShape, config: Config) -> Iterator[Piece]:

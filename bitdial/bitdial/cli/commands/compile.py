@@ -84,5 +84,7 @@ def command(
         if left := dict.fromkeys(op for port in output_ports(model) for op in port.remaining):
             lines.append(f"The C driver leaves {', '.join(left)} to your program")
         if prelude and (missing := unsupported(prelude)):
-            lines.append(f"The C driver has no {', '.join(missing)}, so your program must make the core's inputs")
+            lines.append(
+                f"The C driver has no {', '.join(missing)}, so your program must make the core's inputs"
+            )
     return Report(figures, lines)
