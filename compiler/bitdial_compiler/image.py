@@ -9,7 +9,7 @@ from bitdial_spec.config import Config
 from bitdial_spec.isa import Instruction
 from bitdial_spec.layers import Shape
 
-Codes = NDArray[np.int8] | NDArray[np.int16] | NDArray[np.int32]
+Codes = NDArray[np.int8 | np.int16 | np.int32]
 
 
 @dataclass(frozen=True, kw_only=True)

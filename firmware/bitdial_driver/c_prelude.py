@@ -66,8 +66,8 @@ class _Writer:
             self._define(value, array.shape, f"return bitdial_float_at({name}_constants, {first}u + i);")
             first += array.size
         for index, (each, kind) in enumerate(zip(prelude.arguments, self.types, strict=True)):
-            array = f"(const {kind} *)((const void *const *)arrays)[{index}]"
-            self._define(each.name, (1, *each.shape), f"return (float)({array})[i];")
+            pointer = f"(const {kind} *)((const void *const *)arrays)[{index}]"
+            self._define(each.name, (1, *each.shape), f"return (float)({pointer})[i];")
         for step in prelude.steps:
             shape = result_shape(step.op, [self.shapes[source] for source in step.sources], step.numbers)
             self._define(step.target, shape, *self._body(step, shape))

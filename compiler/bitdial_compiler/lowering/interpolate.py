@@ -28,7 +28,7 @@ def lower_interpolate(builder: Builder, layer: Interpolate) -> None:
     for weight in np.unique(layer.weight).tolist():
         taps = [WHOLE - weight, weight] if weight else [WHOLE]
         positions = np.flatnonzero(layer.weight == weight)
-        for run in progressions(positions, layer.first[positions]):
+        for run in progressions(positions, layer.first[positions].astype(np.int64)):
             axes = list(whole)
             axes[layer.axis] = whole[layer.axis]._replace(
                 positions=run.length,

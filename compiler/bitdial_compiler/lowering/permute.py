@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bitdial_spec.config import WORD_BYTES, Config
 from bitdial_spec.layers import Finish, Permute, Shape
@@ -131,19 +132,19 @@ def join_heads(builder: Builder, layer: str, split: Value, value: Value) -> None
         select_channels(builder, layer, aligned, picks.ravel(), value)
 
 
-def copy_pixels(builder: Builder, layer: str, source: Value, target: Value, index: Integers) -> None:
+def copy_pixels(builder: Builder, layer: str, source: Value, target: Value, index: ArrayLike) -> None:
     """Adds the stage in which pixel p of the target is pixel `index[p]` of the source.
 
     Pixels in both have the length of the target's. Those that stay together form a run, and each piece copies
     runs of one length that are evenly spaced.
     """
-    words, index = target.pixel_words, index.astype(np.int64)
+    words, index = target.pixel_words, np.asarray(index, np.int64)
     breaks = np.append(True, np.diff(index) != 1)
     line = _line(breaks, words, builder.config)
     breaks[::line] = True
     starts = np.flatnonzero(breaks)
     lengths = np.diff(starts, append=len(index)) * words
-    pieces = []
+    pieces: list[Piece] = []
     for length in np.unique(lengths).tolist():
         targets = starts[lengths == length] * words
         sources = index[targets // words] * words

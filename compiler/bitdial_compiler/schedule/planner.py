@@ -138,7 +138,8 @@ class _Planner:
         computing = self._price(stage, self.batch * stage.lines).cycles
         if incumbent and incumbent.cycles < state.cycles + GOOD_ENOUGH * computing:
             return
-        tiles = (RowTiles if isinstance(stage, RowStage) else tile)(stage, self.config, self.batch)
+        given = self.config, self.batch
+        tiles = RowTiles(stage, *given) if isinstance(stage, RowStage) else tile(stage, *given)
         self._offer(start + 1, _State(state.cycles + tiles.cycles, {}, tiles, state))
 
     def _offer(self, end: int, state: _State) -> None:
