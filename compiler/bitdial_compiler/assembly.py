@@ -23,6 +23,7 @@ from .lowering import Lowered, stem
 from .lowering.builder import Value
 from .perf.instruction_cycles import BURST_BYTES
 from .schedule.allocation import LiveRange, allocate
+from .schedule.parking import park
 from .schedule.planner import Group, plan
 from .stages import Stage
 
@@ -74,9 +75,9 @@ def assemble_programs(
         _check_size(len(data) // WORD_BYTES + words)
         working_words = max(working_words, words)
         programs.append(sequence := [ProgramBuilder(config, addresses, words)])
-        for group in groups:
-            group.emit(sequence[-1], lowered.mover)
-            if group.last_stage in pauses:
+        for visit in park(groups, pauses, batch, ProgramBuilder(config, addresses, words), lowered.mover):
+            visit.emit(sequence[-1], lowered.mover)
+            if visit.group.last_stage in pauses:
                 sequence.append(ProgramBuilder(config, addresses, words))
 
     # Now that the programs' lengths are known, what follows them gets its address. These count words.

@@ -26,7 +26,7 @@ from bitdial_spec.isa import (
     wait_fields,
 )
 
-from .ir import Axis, Block, Buffer, Loops, Piece, Sweep
+from .ir import Axis, Block, Buffer, Loops, Piece, Sweep, parked_words
 from .stages.rows import row_spans
 
 LOADS, COMPUTES, STORES, ROWS = range(len(QUEUES))
@@ -52,6 +52,17 @@ class Operand(NamedTuple):
 
     address: int = 0
     sample_step: int = 0
+
+
+@dataclasses.dataclass
+class Usage:
+    """What some instructions ask of the scratchpad, the bus and the engine."""
+
+    spans: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    """The ranges of scratchpad words that they touch."""
+    loaded_words: int = 0
+    stored_words: int = 0
+    blocks: list[tuple[Piece, Loops]] = dataclasses.field(default_factory=list)
 
 
 class _AddressSpace:
@@ -80,6 +91,9 @@ class ProgramBuilder:
         self.config = config
         self.addresses = addresses
         """The provisional word address of each buffer that is in memory."""
+        self.parts: Mapping[Piece, list[tuple[int, Piece]]] = {}
+        """Pieces to compute as these parts instead, each given with its first tile."""
+        self.usage = Usage()
         self.compute_layers: list[str] = []
         self.row_layers: list[str] = []
         self.trace_layers: list[str] = []
@@ -99,9 +113,20 @@ class ProgramBuilder:
         """The words from which the row unit last took a table, and the writes that had made them."""
 
     def transfer(
-        self, opcode: Opcode, memory: int, chip: int, run: int, inner: Repeat = ONCE, outer: Repeat = ONCE
+        self,
+        opcode: Opcode,
+        memory: int,
+        chip: int,
+        run: int,
+        inner: Repeat = ONCE,
+        outer: Repeat = ONCE,
+        *,
+        after_computes: int = 0,
     ) -> None:
-        """Adds a load or a store of `run` consecutive words, repeated by two nested loops."""
+        """Adds a load or a store of `run` consecutive words, repeated by two nested loops.
+
+        Besides what it depends on, it waits until `after_computes` compute instructions have completed.
+        """
         if run <= 0 or inner.times <= 0 or outer.times <= 0:
             return
         for _ in range(2):  # A loop whose runs touch each other is merged into one longer run.
@@ -120,11 +145,21 @@ class ProgramBuilder:
             _Access(self._memory, memory, memory_end, not loads),
         )
         self._add(Transfer(opcode=opcode), fields, *accesses)
+        fields["wait_computes"] = max(fields["wait_computes"], after_computes)
+        if loads:
+            self.usage.loaded_words += run * inner.times * outer.times
+        else:
+            self.usage.stored_words += run * inner.times * outer.times
 
     def compute(
         self, layer: str, piece: Piece, block: Block, source: Operand, target: Operand, residual: Operand
     ) -> None:
-        """Adds the instruction that computes one block of a piece."""
+        """Adds the instruction that computes one block of a piece, or one for each of its `parts`."""
+        if piece in self.parts:
+            for first, part in self.parts[piece]:
+                moved = block._replace(columns=piece.at_tile(block.columns, first))
+                self.compute(layer, part, moved, source, target, residual)
+            return
         if self.compute_layers and self.compute_layers[-1] != layer:
             self._close_layer()
         rows, columns, sample = block.rows, block.columns, block.sample
@@ -167,7 +202,12 @@ class ProgramBuilder:
                 y, x = f"{name}_y_step", f"{name}_x_step"
                 places |= {y: places.get(x, 0), x: places.get(y, 0)}
         fields = {name: value % (1 << SCRATCHPAD_BITS) for name, value in places.items()}
-        fields |= Loops.of(block, piece.sweep)._asdict()
+        loops = Loops.of(block, piece.sweep)
+        fields |= loops._asdict()
+        self.usage.blocks.append((piece, loops))
+        if (operation := piece.operation).parked:
+            end = operation.parked_at + operation.tiles * parked_words(operation)
+            accesses.append(_Access(self._chip, operation.parked_at, end))
         (top, bottom), (left, right) = rows.inside(), columns.inside(piece.read_words)
         if piece.source and top < bottom and left < right:
             fields |= _padding_fields(rows, columns, piece.read_words, piece.sweep)
@@ -258,6 +298,7 @@ class ProgramBuilder:
             for space, start, end, writes in accesses
             if start >= space.origin or space is not self._memory  # constants are never written
         ]
+        self.usage.spans += [(start, end) for space, start, end, _ in accesses if space is self._chip]
         queue, waits = queue_of(template), np.zeros(len(QUEUES), np.int32)
         for space, words, writes in spans:
             assert 0 <= words.start < words.stop <= space.read.shape[1]

@@ -51,6 +51,12 @@ def output_bytes(operation: Compute) -> int:
     return INT32_BYTES if operation.wide else 1 + operation.int16
 
 
+def parked_words(operation: Compute) -> int:
+    """Returns the size of the planes that each tile of an instruction finds in the scratchpad."""
+    tails = operation.tail.bit_count() * operation.tail_words
+    return operation.parked * operation.plane_words + (tails if operation.parked else 0)
+
+
 def even_parts(total: int, most: int) -> list[tuple[int, int]]:
     """Splits `total` items evenly into the fewest parts of at most `most`. Returns each (first, count)."""
     parts = ceil_div(total, most)
@@ -257,11 +263,14 @@ class Piece:
             tables=whole.tables + first * whole.tables_tile_step,
             weights=whole.weights + first * whole.weights_tile_step,
         )
-        columns = self.columns._replace(
-            origin=self.columns.origin + first * whole.source_tile_step,
-            target=self.columns.target + first * whole.tile_words * self.scale,
+        return dataclasses.replace(self, operation=operation, columns=self.at_tile(self.columns, first))
+
+    def at_tile(self, columns: Axis, tile: int) -> Axis:
+        """Returns a horizontal axis moved to where one of the piece's tiles reads and writes."""
+        return columns._replace(
+            origin=columns.origin + tile * self.operation.source_tile_step,
+            target=columns.target + tile * self.operation.tile_words * self.scale,
         )
-        return dataclasses.replace(self, operation=operation, columns=columns)
 
     def blocks(self, start: int, end: int, sample_words: int, depth: int) -> Iterator[Block]:
         """Yields blocks for the positions whose output begins in words `start` to `end` of the target.

@@ -130,6 +130,11 @@ class Config:
         return self.rows * self.columns // 8
 
     @property
+    def can_park(self) -> bool:
+        """Whether weights can come from the scratchpad. A wider bus is quicker than its port."""
+        return self.stream_bytes == WORD_BYTES
+
+    @property
     def can_pair(self) -> bool:
         """Whether half the columns output whole words, so that the array can hold two planes side by side."""
         return self.columns >= 2 * WORD_BYTES

@@ -127,6 +127,8 @@ class Compute:
     planes, numbered from 0 at the top, a half chunk has a pass only at every second of them, and a quarter
     chunk at every fourth. That pass also covers the one or three below it, as far as the bit width reaches.
 
+    The `parked` planes are read when their passes come, so the instruction's waits cover them.
+
     Outside CONV, column j takes byte j of the window, and `run` is at most `columns / 8`. A pass of DEPTHWISE
     or SUM adds the windows of `taps` consecutive x, from the pixel's own onwards, each with its own weights.
     It takes `taps - 1` more cycles for each y. The last j has `last_taps` in place of `taps`.
@@ -158,6 +160,7 @@ class Compute:
     plane_words: int = bits(17, "Size of a plane's whole chunks, or of a tile's DEPTHWISE weights")
     tail: int = bits(2, "CONV: 2 if each run ends in a half chunk, plus 1 if it ends in a quarter")
     tail_words: int = bits(17, "Size of the blocks of one short chunk, at all kernel positions")
+    parked: int = bits(2, "CONV: this many top planes or pairs, 0 to 2, are read from the scratchpad")
     weights_tile_step: int = bits(20, "Step from one tile's weights to the next tile's")
     tiles: int = bits(12, "Number of channel tiles", default=1)
     tile_words: int = bits(4, "Output words per pixel and tile; each word has 8 table entries", default=1)
@@ -170,6 +173,7 @@ class Compute:
     taps: int = bits(2, "DEPTHWISE or SUM: taps in a pass, up to `depthwise_taps`; otherwise 1", default=1)
     last_taps: int = bits(2, "The same for the last j", default=1)
     source: int = bits(SCRATCHPAD_BITS, "Where the first window starts, even if that is padding")
+    parked_at: int = bits(SCRATCHPAD_BITS, "Where those lie: tile by tile, with the lower plane first")
     source_tile_step: int = bits(SCRATCHPAD_BITS, "Step per tile")
     source_y_step: int = bits(SCRATCHPAD_BITS, "Step per output row")
     source_i_step: int = bits(SCRATCHPAD_BITS, "Step per kernel row")

@@ -111,7 +111,7 @@ class Machine:
         data = np.where(real[..., None], self.chip[address % len(self.chip)], np.int8(c.fill))
         return data.reshape(c.height, c.width, -1, 8 * words).astype(np.float64)
 
-    def levels(self, c, address, width):
+    def levels(self, c, tile, width):
         """Returns a CONV tile's levels, as (kernel positions, channels, bytes of a run's chunks)."""
         config, positions, halves = self.config, c.kernel_height * c.kernel_width, 1 + c.paired
         assert config.fold_planes or not c.tail
@@ -119,11 +119,16 @@ class Machine:
         chunks = [1] * whole + [2] * (c.tail >> 1) + [4] * (c.tail & 1)
         assert c.plane_words * 8 == whole * positions * config.block_bytes
         assert not c.tail or c.tail_words * 8 == positions * config.block_bytes
-        levels = [0] * len(chunks)
+        levels, address = [0] * len(chunks), c.weights + tile * c.weights_tile_step
+        top = c.plane_words + c.tail.bit_count() * c.tail_words
+        parked = c.parked_at + (tile + 1) * (top + (c.parked == 2) * c.plane_words)
+        assert c.parked <= 2 * config.can_park
         for step in range(-(-width // halves)):
             taken = [chunk for chunk, copies in enumerate(chunks) if step % copies == 0]
             words = positions * len(taken) * config.block_bytes // 8
-            digits = np.unpackbits(self.fetch(address, words).view(np.uint8), bitorder="little") * 2.0 - 1
+            parked -= words
+            data = self.chip[parked : parked + words] if step < c.parked else self.fetch(address, words)
+            digits = np.unpackbits(data.view(np.uint8), bitorder="little") * 2.0 - 1
             digits = digits.reshape(positions, len(taken), halves, config.columns // halves, config.rows)
             address += words
             for block, chunk in enumerate(taken):
@@ -138,7 +143,7 @@ class Machine:
         weights, channels = c.weights + tile * c.weights_tile_step, len(weight_zero)
         if c.mode == Mode.CONV:
             assert not (c.resume or c.hold) and channels <= config.columns >> c.paired
-            levels = self.levels(c, weights, width)[:, :channels] - weight_zero[:, None]
+            levels = self.levels(c, tile, width)[:, :channels] - weight_zero[:, None]
             x = self.windows(c, tile, levels.shape[2] // 8)
             return np.tensordot(x, levels, ((2, 3), (0, 2))).astype(np.int64)
         x = self.windows(c, tile, config.banks)

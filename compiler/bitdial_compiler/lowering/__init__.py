@@ -141,6 +141,6 @@ def _suits_stem(builder: Builder, model: QuantizedModel, name: str) -> bool:
         isinstance(layer, Conv)
         and name not in sources(layer)[1:]
         and (value.height > 1 or builder.values[layer.target].height == 1)
-        and stem.worth_packing(value, layer, builder.config)
+        and stem.worth_packing(builder, value, layer)
         for layer in readers
     )

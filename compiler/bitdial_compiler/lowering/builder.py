@@ -199,6 +199,11 @@ class Builder:
         residual = finish.residual
         return bool(residual and residual.multiplier and self.values[residual.source].int16)
 
+    def residual_fields(self, finish: Finish) -> dict[str, int]:
+        """Returns the fields for a layer's residual, on which the best shape of its tiles depends."""
+        multiplier = finish.residual.multiplier if finish.residual else 0
+        return {"residual_multiplier": multiplier, "int16_residual": self.int16_residual(finish)}
+
     def requantized(
         self, pieces: Iterable[Piece], finish: Finish, target: Value, residual: Value | None = None
     ) -> list[Piece]:

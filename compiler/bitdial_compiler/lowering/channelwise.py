@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from bitdial_spec.config import WORD_BYTES
 from bitdial_spec.errors import BitdialError
 from bitdial_spec.hardware import SHORTEST_PASS
-from bitdial_spec.isa import Mode
+from bitdial_spec.isa import Compute, Mode
 from bitdial_spec.layers import AveragePool, Factor, Finish, Gate, MaxPool, Window
 
 from ..ir import Axis, Piece, ceil_div
@@ -35,7 +35,7 @@ def channelwise(
     config = builder.config
     words = entries.shape[1] // WORD_BYTES
     pieces = []
-    for repeats, rows, columns, sweep in quickest_parts(*axes, words, Mode(fields["mode"]), config):
+    for repeats, rows, columns, sweep in quickest_parts(*axes, words, Compute(**fields), config):
         run = min(config.tile_words >> fields.get("int16_residual", 0), words * repeats)
         if weights is not None:
             taps = pad_to(weights[tap_order(rows, columns, sweep)], 1, WORD_BYTES)
@@ -91,7 +91,7 @@ def lower_max_pool(builder: Builder, layer: MaxPool) -> None:
 
     def add(source: Value, target: Value, window: Window, factor: Factor, finish: Finish) -> None:
         axes = window_axes(source, target, window)
-        fields = {"mode": Mode.MAX, "fill": -128, "int16_residual": builder.int16_residual(finish)}
+        fields = {"mode": Mode.MAX, "fill": -128, **builder.residual_fields(finish)}
         pieces = _pool(builder, source, axes, factor, -128 - source.zero_point, **fields)
         builder.add(layer.name, target, builder.requantized(pieces, finish, target))
 
@@ -114,8 +114,8 @@ def lower_average_pool(builder: Builder, layer: AveragePool) -> None:
     if taps * 255 > LARGEST_SUM:
         most = LARGEST_SUM // 255
         raise BitdialError(f"it averages {taps} elements, and the accumulators can sum {most}")
-    pieces, halved = [], builder.int16_residual(layer.finish)
-    fields = {"mode": Mode.SUM, "fill": source.zero_point, "int16_residual": halved}
+    pieces = []
+    fields = {"mode": Mode.SUM, "fill": source.zero_point, **builder.residual_fields(layer.finish)}
     for (row_divisor, y), (column_divisor, x) in itertools.product(
         _by_divisor(rows, layer.row_divisors), _by_divisor(columns, layer.column_divisors)
     ):

@@ -114,7 +114,7 @@ def _depthwise(builder: Builder, conv: Conv, index: int, source: Value, target: 
     sums -= len(taps) * conv.tables.weight_zero.astype(np.int64)
     entries = _entries(conv, sums * source.zero_point).pack(np.ones(outputs, bool))
     fields = {"mode": Mode.DEPTHWISE, "layer": index, "fill": source.zero_point}
-    fields["int16_residual"] = builder.int16_residual(conv.finish)
+    fields |= builder.residual_fields(conv.finish)
     return channelwise(builder, source, (rows, columns), entries, taps, **fields)
 
 

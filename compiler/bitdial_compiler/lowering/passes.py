@@ -10,10 +10,12 @@ from bitdial_spec.layers import WIDTHS
 
 from ..ir import Loops, ceil_div
 from ..perf.instruction_cycles import bandwidth, work
-from ..schedule.heuristic_cost import CONTENTION
 
-UNPREPARED = 0.1
+UNPREPARED = 0.04
 """How much a bit width that the model is not prepared for counts, beside one that it is prepared for."""
+
+BUS_SHARE = 0.15
+"""Reading weights delays loads and stores, so this share of its time counts even when the bus keeps up."""
 
 
 class Shape(NamedTuple):
@@ -101,9 +103,8 @@ def _cycles(span: Span, shape: Shape, config: Config) -> float:
     total = importance = 0.0
     for width in WIDTHS:
         effort = work(operation, loops, 8 if shape.pinned else width, config)
-        # Reading more bytes costs a little even when the bus keeps up, since it delays loads and stores.
-        reading = (effort.weight_bytes + effort.table_bytes) / bandwidth(config)
+        reading = effort.streamed_bytes / bandwidth(config)
         share = (1 if width in shape.widths else UNPREPARED) / width
-        total += share * (max(effort.cycles, reading) + CONTENTION * min(effort.cycles, reading))
+        total += share * (max(effort.cycles, reading) + BUS_SHARE * min(effort.cycles, reading))
         importance += share
     return blocks * total / importance

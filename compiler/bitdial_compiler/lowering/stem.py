@@ -17,6 +17,7 @@ from bitdial_spec.layers import Conv, Finish, Window
 from ..ir import Axis, Buffer, Integers, Piece, ceil_div, round_up
 from .builder import Builder, Value, pad_to
 from .im2col import ArrayOperands
+from .passes import quickest
 from .shuffle import select_bytes
 
 BAND_ROWS = WORD_BYTES
@@ -38,49 +39,61 @@ class _Layout(NamedTuple):
     taps: int
 
 
-def worth_packing(source: Value, conv: Conv, config: Config) -> bool:
+def worth_packing(builder: Builder, source: Value, conv: Conv) -> bool:
     """Returns whether a convolution can read a packed input, and is estimated to be faster if it does."""
     _, height, width, channels = conv.weights.shape
     if conv.groups > 1 or channels >= WORD_BYTES:
         return False
-    window = conv.window
+    window, config = conv.window, builder.config
     if source.height == 1:
         if height > 1 or window.pads[0] or window.dilation[1] > 1:
             return False
         words = ceil_div(width * channels, WORD_BYTES)
-        packed = ceil_div(words, config.banks) * _planes(conv, config) + _writing(words, config)
+        packed = _computing(builder, conv, words, 1) + _writing(words, config)
     else:
-        packed = _cycles(_best_layout(conv, config), conv, config)
+        packed = min(_best_layout(builder, conv)[0], _whole_window_cycles(builder, conv))
     loading = math.prod(window.stride) * (WORD_BYTES - channels) / config.memory_bytes_per_cycle
-    return packed < height * _row_passes(conv, 1, config) * _planes(conv, config) + loading
+    return packed < _computing_rows(builder, conv, 1, height) + loading
 
 
-def _planes(conv: Conv, config: Config) -> float:
-    """Estimates how many times each window is passed over: once for each plane of each output tile."""
-    return 8 * max(len(conv.weights) / config.columns, 0.5)
+def _computing(builder: Builder, conv: Conv, run: int, positions: int) -> float:
+    """Estimates the array's cycles for one output pixel, if that reads `positions` runs of `run` words."""
+    pixels = builder.config.accumulator_depth
+    return quickest(builder.array_shape(conv, run, positions, pixels), builder.config)[0] / pixels
 
 
-def _row_passes(conv: Conv, words: int, config: Config) -> int:
-    """Returns the passes for one row of the kernel and one plane, if each pixel has `words` words."""
+def _computing_rows(builder: Builder, conv: Conv, words: int, rows: int) -> float:
+    """Estimates the same for a kernel of `rows` rows, over pixels of `words` words."""
     width = conv.window.kernel[1]
     if conv.window.dilation[1] == 1:
-        return ceil_div(width * words, config.banks)
-    return width * ceil_div(words, config.banks)
+        return _computing(builder, conv, width * words, rows)
+    return _computing(builder, conv, words, rows * width)
 
 
 def _writing(words: int, config: Config) -> float:
-    """Estimates the cycles that it takes to write some packed words."""
-    return 1.5 * words * WORD_BYTES / config.lanes
+    """Estimates the cycles that it takes to write some packed words, from few words of the source."""
+    return 1.2 * words * WORD_BYTES / config.lanes
 
 
-def _cycles(layout: _Layout, conv: Conv, config: Config) -> float:
-    """Estimates the cycles for one output pixel, including its share of the packing."""
-    rows, words = len(layout.slots), layout.slots.shape[1] // WORD_BYTES
-    computing = layout.taps * _row_passes(conv, words, config) * _planes(conv, config)
-    return computing + _writing(rows * words * conv.window.stride[1], config)
+def _whole_window_cycles(builder: Builder, conv: Conv) -> float:
+    """Estimates the cycles for one output pixel if its whole window is packed, including that packing."""
+    config, window = builder.config, conv.window
+    words = ceil_div(conv.weights[0].size, WORD_BYTES)
+    # Each tile of the packed pixel takes a pass over every chunk of every band that the window touches.
+    bands = 1 + (window.span(0, 1) - 1) / BAND_ROWS
+    chunks = math.ceil(((window.span(1, 1) - 1) * conv.weights.shape[3] + 2) / config.banks)
+    selecting = ceil_div(words, config.tile_words) * (bands * chunks - 0.5)
+    return _computing(builder, conv, words, 1) + selecting + words * WORD_BYTES / config.lanes
 
 
-def _best_layout(conv: Conv, config: Config) -> _Layout:
+def _best_layout(builder: Builder, conv: Conv) -> tuple[float, _Layout]:
+    """Returns the estimated cycles for one output pixel with its share of the packing, and their layout."""
+
+    def cycles(layout: _Layout) -> float:
+        rows, words = len(layout.slots), layout.slots.shape[1] // WORD_BYTES
+        writing = _writing(rows * words * conv.window.stride[1], builder.config)
+        return _computing_rows(builder, conv, words, layout.taps) + writing
+
     kernel, step = _kernel_bytes(conv), conv.window.stride[0] * conv.weights.shape[3]
     layouts = (
         _layout(kernel.tolist(), step, rows, taps, words)
@@ -88,7 +101,8 @@ def _best_layout(conv: Conv, config: Config) -> _Layout:
         for rows in range(1, max(taps, 2))
         for words in [ceil_div(len(kernel), taps * WORD_BYTES)]
     )
-    return min(filter(None, layouts), key=lambda layout: _cycles(layout, conv, config))
+    best = min(filter(None, layouts), key=cycles)
+    return cycles(best), best
 
 
 def _kernel_bytes(conv: Conv) -> Integers:
@@ -128,7 +142,10 @@ def pack(builder: Builder, conv: Conv, source: Value, target: Value) -> list[Arr
     If it returns n of them, the kth computes every nth output pixel, starting at pixel k.
     """
     if source.height > 1:
-        return [_pack_image(builder, conv, source, target)]
+        cycles, layout = _best_layout(builder, conv)
+        if cycles <= _whole_window_cycles(builder, conv):
+            return [_pack_image(builder, conv, source, target, layout)]
+        return [_pack_windows(builder, conv, source, target)]
     outputs, _, width, channels = conv.weights.shape
     length, step = width * channels, conv.window.stride[1] * channels
     period = WORD_BYTES // math.gcd(step, WORD_BYTES)
@@ -139,9 +156,9 @@ def pack(builder: Builder, conv: Conv, source: Value, target: Value) -> list[Arr
     return [ArrayOperands(packed, Window(), conv.weights.reshape(outputs, 1, 1, length))]
 
 
-def _pack_image(builder: Builder, conv: Conv, source: Value, target: Value) -> ArrayOperands:
+def _pack_image(builder: Builder, conv: Conv, source: Value, target: Value, layout: _Layout) -> ArrayOperands:
     outputs, _, width, channels = conv.weights.shape
-    window, (slots, taps) = conv.window, _best_layout(conv, builder.config)
+    window, (slots, taps) = conv.window, layout
     rows, pixel_bytes = slots.shape
     # Make each line end where a kernel ends, so that a strip passes on only rows that are read again.
     lead = -taps % rows
@@ -170,6 +187,24 @@ def _pack_image(builder: Builder, conv: Conv, source: Value, target: Value) -> A
     )
 
 
+def _pack_windows(builder: Builder, conv: Conv, source: Value, target: Value) -> ArrayOperands:
+    """Adds a stage that copies each output's whole window into one pixel, so that few rows are idle."""
+    window, column_words = conv.window, source.channels
+    slots = np.tile(_kernel_bytes(conv), window.kernel[1])
+    offsets = np.arange(window.kernel[1]).repeat(len(slots) // window.kernel[1]) * window.dilation[1]
+    packed = Value.new(f"{conv.source}, packed", (target.height, target.width, len(slots)), source.zero_point)
+    columns = Axis(
+        positions=target.width,
+        origin=-window.pads[1] * column_words,
+        stride=window.stride[1] * column_words,
+        extent=source.width * column_words,
+        target_step=packed.pixel_words,
+    )
+    pieces = _select_rows(builder, window, source, packed, columns, slots, offsets)
+    builder.add(conv.name, packed, builder.requantized(pieces, Finish(zero_point=source.zero_point), packed))
+    return ArrayOperands(packed, Window(), conv.weights.swapaxes(1, 2).reshape(len(conv.weights), 1, 1, -1))
+
+
 def _pack_row(
     builder: Builder,
     window: Window,
@@ -192,8 +227,26 @@ def _pack_row(
         target=first_pixel * packed.pixel_words,
         target_step=fold * packed.pixel_words,
     )
+    offsets = np.arange(fold).repeat(len(slots))
+    return _select_rows(builder, window, source, packed, columns, np.tile(slots, fold), offsets, shift)
+
+
+def _select_rows(
+    builder: Builder,
+    window: Window,
+    source: Value,
+    packed: Value,
+    columns: Axis,
+    slots: Integers,
+    offsets: Integers,
+    shift: int = 0,
+) -> list[Piece]:
+    """Returns pieces whose output byte b is byte `slots[b] + shift` of the column `offsets[b]` further on.
+
+    There is a piece for each place within a band at which the kernel's top row can lie.
+    """
+    channels, live = source.channels, slots >= 0
     period = BAND_ROWS // math.gcd(window.stride[0], BAND_ROWS)
-    live = slots >= 0
     pieces = []
     for phase in range(min(period, packed.height)):
         top = (phase * window.stride[0] - window.pads[0]) * channels + shift
@@ -208,10 +261,8 @@ def _pack_row(
             target=phase * packed.row_words,
             target_step=period * packed.row_words,
         )
-        picks = np.where(live, within + np.arange(fold)[:, None] * channels * BAND_ROWS, -1)
-        pieces += select_bytes(
-            builder, source, (rows, columns), picks.ravel(), taps=np.tile(bands - bands[0], fold)
-        )
+        picks = np.where(live, within + offsets * channels * BAND_ROWS, -1)
+        pieces += select_bytes(builder, source, (rows, columns), picks, taps=bands - bands[0])
     return pieces
 
 

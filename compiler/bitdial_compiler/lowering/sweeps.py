@@ -5,6 +5,7 @@ And on a core with `depthwise_taps`, a pass can sweep along one axis and take th
 must be as far apart as its outputs, so wide pixels can be swept only downwards.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -31,13 +32,16 @@ class Part(NamedTuple):
     sweep: Sweep | None = None
 
 
-def quickest_parts(rows: Axis, columns: Axis, words: int, mode: Mode, config: Config) -> list[Part]:
-    """Returns parts that cover all the outputs, for pixels of `words` words."""
+def quickest_parts(rows: Axis, columns: Axis, words: int, template: Compute, config: Config) -> list[Part]:
+    """Returns parts that cover all the outputs, for pixels of `words` words.
+
+    `template` has the mode, and the fields that say how long the lanes take.
+    """
     plans = list(_wide(rows, columns, words, config))
-    if config.depthwise_taps > 1 and mode != Mode.MAX:
+    if config.depthwise_taps > 1 and template.mode != Mode.MAX:
         plans += [*_across(rows, columns, config), *_down(rows, columns, words, config)]
     plans = [[part for part in plan if part.columns.positions] for plan in plans]
-    return min(plans, key=lambda plan: sum(_cycles(part, words, mode, config) for part in plan))
+    return min(plans, key=lambda plan: sum(_cycles(part, words, template, config) for part in plan))
 
 
 def tap_order(rows: Axis, columns: Axis, sweep: Sweep | None) -> Integers:
@@ -132,16 +136,16 @@ def _swappable(columns: Axis, words: int) -> bool:
     )
 
 
-def _cycles(part: Part, words: int, mode: Mode, config: Config) -> float:
+def _cycles(part: Part, words: int, template: Compute, config: Config) -> float:
     """Estimates a part's cycles, in strips if the source is too large to be whole on the chip."""
     repeats, rows, columns, sweep = part
     lines = max(config.scratchpad_words // (BUFFERS * columns.extent * max(rows.stride, 1)), 1)
     strips = ceil_div(rows.positions, lines)
     block = Block(0, 1, rows.part(0, ceil_div(rows.positions, strips)), columns)
-    tile_words = min(config.tile_words, words * repeats)
+    tile_words = min(config.tile_words >> template.int16_residual, words * repeats)
     tiles = ceil_div(words * repeats, tile_words)
     last_words = words * repeats - (tiles - 1) * tile_words
-    operation = Compute(mode=mode, tiles=tiles, tile_words=tile_words, last_words=last_words)
+    operation = dataclasses.replace(template, tiles=tiles, tile_words=tile_words, last_words=last_words)
     effort = work(operation, Loops.of(block, sweep), 8, config)
-    fetched = effort.weight_bytes + effort.table_bytes + Compute.WORDS * WORD_BYTES
+    fetched = effort.streamed_bytes + Compute.WORDS * WORD_BYTES
     return strips * (effort.cycles + fetched / bandwidth(config))

@@ -87,7 +87,7 @@ def _compute_events(operation: Compute, width: int, config: Config) -> dict[str,
     residual_bytes = bool(operation.residual_multiplier) + operation.int16_residual
     beats = sum(beats_per_pixel(operation, words, config) for words in tiles)
     effort = work(operation, operation, width, config)
-    streamed = effort.weight_bytes + effort.table_bytes
+    streamed = effort.streamed_bytes
     return {
         # Each pixel's first beat is already counted in `issued`.
         "busy_cycles": issued + pixels * (beats - len(tiles)),
@@ -95,7 +95,9 @@ def _compute_events(operation: Compute, width: int, config: Config) -> dict[str,
         "multiplies": windows * config.columns,
         "outputs": outputs,
         "buffer_bytes": 2 * (issued * config.columns * ACCUMULATOR_BITS // 8 + streamed),
-        "scratchpad_bytes": issued * config.rows + outputs * (output_bytes(operation) + residual_bytes),
+        "scratchpad_bytes": effort.parked_bytes
+        + issued * config.rows
+        + outputs * (output_bytes(operation) + residual_bytes),
         "weight_bytes": effort.weight_bytes,
         "read_bytes": streamed,
     }

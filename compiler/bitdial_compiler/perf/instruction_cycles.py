@@ -16,6 +16,8 @@ BURST_BYTES = BURST_BEATS * WORD_BYTES
 """The longest burst on a 32-bit or 64-bit bus. Bursts end at multiples of it, so buffers start at one."""
 SWAP_CYCLES = 2
 """The cycles between the arrival of a pass's weights and its first pixel."""
+PARKED_CYCLES = 7
+"""A block from the scratchpad takes this much longer than one from the weight FIFO."""
 DECODE_CYCLES = 13
 """The cycles from the end of one compute instruction until the next has left its queue and been decoded."""
 READ_CYCLES = 16
@@ -30,6 +32,8 @@ class Work(NamedTuple):
     cycles: float
     weight_bytes: int
     table_bytes: int
+    parked_bytes: int
+    """The part of the weights that comes from the scratchpad, and not through the weight FIFO."""
     opening_bytes: int
     """The bytes that must leave the weight FIFO before the first pass can start."""
     closing_cycles: float
@@ -37,12 +41,21 @@ class Work(NamedTuple):
     bank_conflict: bool
     """Whether the last pass writes the same bank in every cycle, which holds up loads and stores."""
 
+    @property
+    def streamed_bytes(self) -> int:
+        """The bytes of tables and weights that it reads from memory."""
+        return self.table_bytes + self.weight_bytes - self.parked_bytes
+
 
 def passes_per_position(operation: Compute, width: int, config: Config) -> int:
     """Returns the passes that a tile takes for each (i, j), at its own bit width or else this one."""
     if operation.mode != Mode.CONV:
         return 1
-    steps = ceil_div(operation.planes or width, 1 + operation.paired)
+    return _passes(operation, ceil_div(operation.planes or width, 1 + operation.paired), config)
+
+
+def _passes(operation: Compute, steps: int, config: Config) -> int:
+    """Returns the passes that a run takes at the top `steps` planes, or pairs of planes."""
     return sum(
         ceil_div(steps, copies) for copies in chunk_copies(operation.run, operation.tail, config.banks)
     )
@@ -78,13 +91,20 @@ def work(operation: Compute, loops: Loops | Compute, width: int, config: Config)
     # A pass lasts at least until the next pass's weights, and between tiles the next table, have arrived.
     plain_pass = max(max(pixels, SHORTEST_PASS) + lead_in, weight_cycles(pass_bytes))
     between_tiles = max(last_pass(operation.tile_words), weight_cycles(pass_bytes + table_bytes))
+    steps = min(ceil_div(operation.planes or width, 1 + operation.paired), operation.parked)
+    parked = positions * _passes(operation, steps, config) if steps else 0
+    reading_parked = parked * max(weight_cycles(pass_bytes) + PARKED_CYCLES - plain_pass, 0)
+    # A first block that is parked cannot be read until the instruction's waits are over.
+    late_start = weight_cycles(pass_bytes) + PARKED_CYCLES if parked == passes else 0
+    tile_cycles = (passes - 1) * plain_pass + reading_parked
     closing = last_pass(operation.last_words)
     writes_every_cycle = not operation.hold and beats_per_pixel(operation, operation.last_words, config) == 1
     return Work(
-        cycles=operation.tiles * (passes - 1) * plain_pass + (operation.tiles - 1) * between_tiles + closing,
+        cycles=late_start + operation.tiles * tile_cycles + (operation.tiles - 1) * between_tiles + closing,
         weight_bytes=operation.tiles * tile_bytes,
         table_bytes=operation.tiles * table_bytes,
-        opening_bytes=table_bytes + pass_bytes,
+        parked_bytes=operation.tiles * parked * pass_bytes,
+        opening_bytes=table_bytes + (pass_bytes if parked < passes else 0),
         closing_cycles=closing,
         bank_conflict=writes_every_cycle and operation.target_x_step % config.banks == 0,
     )

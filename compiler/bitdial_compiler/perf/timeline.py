@@ -107,10 +107,7 @@ class _CoreModel:
             if works:
                 self.instruction_bytes[reader] += words * WORD_BYTES
             self.queues[queue].instructions.append(instruction)
-        sizes = (
-            w.weight_bytes + w.table_bytes + extra
-            for w, extra in zip(works, self.instruction_bytes, strict=True)
-        )
+        sizes = (w.streamed_bytes + extra for w, extra in zip(works, self.instruction_bytes, strict=True))
         self.stream = [0, *itertools.accumulate(sizes)]
         """The bytes that must be fetched for the first n compute instructions."""
         self.position = self.fetchable = 0
@@ -147,7 +144,7 @@ class _CoreModel:
                     wake = computes.dispatched[index]
                 elif now >= (wake := max(computes.ready, issued[-1] if issued else 0)) - TINY:
                     left = max(work.cycles - work.closing_cycles, 0.01)
-                    engine_demand = (work.weight_bytes + work.table_bytes - work.opening_bytes) / left
+                    engine_demand = (work.streamed_bytes - work.opening_bytes) / left
                     wake = math.inf
             else:
                 wake = math.inf

@@ -15,7 +15,7 @@ from ..stages.turns import TurnStage
 
 PLANNING_WIDTH = 4
 """One program serves all bit widths, so it is planned for one in the middle."""
-CONTENTION = 0.15
+CONTENTION = 0.05
 """Computing and transferring do not overlap perfectly. This share of the shorter is added to the longer."""
 HALVING = 1.05
 """The array works in halves only if they take no more than this multiple of the whole's cycles."""
@@ -32,7 +32,7 @@ class Price(NamedTuple):
 def block_price(piece: Piece, block: Block, pinned: bool, config: Config) -> Price:
     """Returns the cost of one compute instruction, which is limited by the array or by the memory."""
     effort = work(piece.operation, Loops.of(block, piece.sweep), 8 if pinned else PLANNING_WIDTH, config)
-    fetched = effort.weight_bytes + effort.table_bytes + Compute.WORDS * WORD_BYTES
+    fetched = effort.streamed_bytes + Compute.WORDS * WORD_BYTES
     gap = max(effort.opening_bytes // config.stream_bytes + DECODE_CYCLES - effort.closing_cycles, 0)
     return Price(max(effort.cycles + gap, fetched / bandwidth(config)), fetched)
 

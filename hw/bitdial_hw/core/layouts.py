@@ -42,6 +42,7 @@ def unused_fields(config: Config) -> dict[str, int]:
     return (
         ({} if config.fold_planes else {"tail": 0, "tail_words": 0})
         | ({} if config.depthwise_taps > 1 else {"taps": 1, "last_taps": 1})
+        | ({} if config.can_park else {"parked": 0})
         | ({} if config.transformers else {"int16": 0, "int16_residual": 0})
     )
 
@@ -115,6 +116,11 @@ class Layouts:
                 "answer": In(WORD_BITS),
                 "written": In(1),
             }
+        )
+
+        # The engine's reads of weights that are parked in the scratchpad.
+        self.parked_port = wiring.Signature(
+            {"addresses": Out(stream.Signature(self.address)), "answered": In(1), "answer": In(WORD_BITS)}
         )
 
         # One word of the weight stream, with flags that say which unit it is for.

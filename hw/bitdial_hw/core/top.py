@@ -73,6 +73,7 @@ class Core(wiring.Component):
             (loads.bursts, read_master.loads),
             (read_master.loaded_words, scratchpad_port.loaded_words),
             (scratchpad_port.access, engine.access),
+            (engine.parked, scratchpad_port.parked),
             (dispatcher.stores, stores.words),
             (stores.bursts, scratchpad_port.stores),
             (controller.records, scratchpad_port.records),

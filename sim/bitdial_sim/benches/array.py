@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from bitdial_hw.core.engine.array import Array
 from bitdial_hw.core.engine.cell import WordCell
+from bitdial_hw.core.layouts import QUARTERS
 from bitdial_spec.layers import FRACTION_BITS, WIDTHS, Finish
 from bitdial_spec.packing import pack_planes
 
@@ -68,25 +69,64 @@ async def blocks_that_arrive_with_gaps(dut: Any) -> None:
     await _check(dut, tiles, windows, gaps=0.4)
 
 
+@limited_test(cycles=20_000)
+async def folded_planes(dut: Any) -> None:
+    """Each cycle folds another way, and discards other planes in each half of the columns.
+
+    An array that cannot fold is held to the plain sums.
+    """
+    random = seeded_random()
+    tiles = np.stack([random.choice(EXTREMES, TILE), *(np.full(TILE, code, np.int8) for code in EXTREMES)])
+    blocks = pack_planes(tiles[:, :, None], CONFIG)[:, 0].reshape(-1, WRITES, CONFIG.stream_bytes)
+    windows = random.integers(-128, 128, (len(tiles), 200, CONFIG.rows), np.int8)
+    windows[:, :60] = random.choice(EXTREMES, (len(tiles), 60, 1))
+    schedule = Schedule("window", "fold", "discard", "swap", "write", "index", "digits")
+    expected = {}
+    for weights, x, start in zip(tiles, windows, _plan(schedule, blocks, list(windows), 0), strict=True):
+        for cycle, window in enumerate(x.astype(np.int64), start):
+            copies = int(random.choice([1, 2, 4])) if CONFIG.fold_planes else 1
+            kept = random.integers(1, copies + 1, 2)
+            # The bit for a row of cells discards all the copies down to it.
+            discards = [1 << (copies - count) * QUARTERS // copies >> 1 for count in kept.tolist()]
+            schedule.drive(cycle, fold=copies - 1, discard=discards[0] | discards[1] << QUARTERS - 1)
+            by_plane = (
+                (np.where(weights < 0, -window, window)).reshape(CONFIG.columns, copies, -1).sum(2)[:, ::-1]
+            )
+            live = np.arange(copies) < kept.repeat(CONFIG.columns // 2)[:, None]
+            expected[cycle] = (
+                (by_plane * live / 2 ** np.arange(copies)).sum(1),
+                window[-CONFIG.rows // copies :].sum(),
+            )
+    sums, window_sums = await _play(dut, schedule, min(expected))
+    for cycle, (columns, window_sum) in expected.items():
+        np.testing.assert_array_equal(sums[cycle], columns, f"in cycle {cycle}")
+        assert window_sums[cycle] == window_sum, f"the window's sum differs in cycle {cycle}"
+
+
+async def _play(dut: Any, schedule: Schedule, first: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    """Returns the column sums and the window's sum by cycle. The two cells must agree from `first` on."""
+    latencies = {"sums": ARRAY.latency, "window_sum": ARRAY.window_sum_latency}
+    seen = await schedule.play(dut, [*latencies, *(FAST + name for name in latencies)], latency=ARRAY.latency)
+    for name, latency in latencies.items():
+        for cycle in range(first + latency, len(seen[name])):
+            assert seen[name][cycle] == seen[FAST + name][cycle], f"the cells' {name} differ in cycle {cycle}"
+    bits, window_bits = len(ARRAY.sums[0]), len(ARRAY.window_sum)
+    sums = _signed_fields(seen["sums"][latencies["sums"] :], CONFIG.columns, bits)
+    window_sums = _signed_fields(seen["window_sum"][latencies["window_sum"] :], 1, window_bits)
+    return sums / 2 ** (bits - window_bits), window_sums[:, 0]
+
+
 async def _check(
     dut: Any, tiles: Codes, windows: Sequence[Codes], *, gaps: float = 0
-) -> list[NDArray[np.int64]]:
+) -> list[NDArray[np.float64]]:
     """Runs each tile's windows against its eight planes, and returns its sums by bit width, window and
     column.
     """
     blocks = pack_planes(tiles[:, :, None], CONFIG).reshape(-1, WRITES, CONFIG.stream_bytes)
-    schedule = Schedule("window", "swap", "write", "index", "digits")
+    schedule = Schedule("window", "fold", "discard", "swap", "write", "index", "digits")
     passes = [x for x in windows for _ in range(PLANES)]
     starts = np.fromiter(_plan(schedule, blocks, passes, gaps), int).reshape(-1, PLANES)
-    latencies = {"sums": ARRAY.latency, "window_sum": ARRAY.window_sum_latency}
-    seen = await schedule.play(dut, [*latencies, *(FAST + name for name in latencies)], latency=ARRAY.latency)
-
-    for name, latency in latencies.items():
-        for cycle in range(starts.min() + latency, len(seen[name])):
-            assert seen[name][cycle] == seen[FAST + name][cycle], f"the cells' {name} differ in cycle {cycle}"
-    column_sums = _signed_fields(seen["sums"][latencies["sums"] :], CONFIG.columns)
-    window_sums = _signed_fields(seen["window_sum"][latencies["window_sum"] :], 1)[:, 0]
-
+    column_sums, window_sums = await _play(dut, schedule, starts.min())
     results = []
     for weights, x, first in zip(tiles, windows, starts, strict=True):
         cycles = first[:, None] + np.arange(len(x))
@@ -121,9 +161,8 @@ def _plan(
         yield start
 
 
-def _signed_fields(values: Sequence[int], count: int) -> NDArray[np.int64]:
+def _signed_fields(values: Sequence[int], count: int, bits: int) -> NDArray[np.int64]:
     """Cuts each of a port's values into `count` signed sums."""
-    bits = len(ARRAY.window_sum)
     fields = np.array([[(value >> (bits * i)) % (1 << bits) for i in range(count)] for value in values])
     negative = fields >> (bits - 1)
     return fields - (negative << bits)

@@ -68,6 +68,51 @@ def random_graphs_take_turns(bus: BusTransport) -> None:
         _check(bus, net, widths, f"turn {turn}", samples=2 if net.model is second else 1)
 
 
+@bus_test(cycles=300_000)
+def short_runs_at_every_width(bus: BusTransport) -> None:
+    """Runs each kind of tail, paired and not, alone and after a whole chunk."""
+    sketch, quarter = Sketch(_seed(bus)), CONFIG.rows // 4
+    x = sketch.input(1, 2, quarter)
+    for quarters in 2, 3, 5, 7:
+        x = sketch.conv(x, quarters * quarter)
+    sketch.conv(x, quarter, (1, 2), pads=(0, 1, 0, 0))
+    x = sketch.input(1, 3, 2 * quarter)
+    sketch.conv(sketch.conv(x, CONFIG.columns // 2), 2 * quarter, residual=x)
+    for quarters in 1, 3:
+        sketch.conv(sketch.input(1, 1, quarters * quarter), CONFIG.columns // 2)
+    net = CoreDevice(bus, patience=TIMEOUT_CYCLES).load(sketch.model(), batch=1)
+    for width in WIDTHS:
+        _check(bus, net, width)
+
+
+@bus_test(cycles=300_000)
+def depthwise_sweeps(bus: BusTransport) -> None:
+    """Runs kernels whose passes have one, two and three taps: along rows, down columns, and at stride 2."""
+    sketch, channels = Sketch(_seed(bus)), CONFIG.columns
+    x = sketch.input(2, 9, channels)
+    x = sketch.conv(x, channels, (2, 3), pads=(1, 1, 0, 1), groups=channels, residual=x)
+    x = sketch.conv(x, channels, (1, 7), pads=(0, 3, 0, 3), groups=channels)
+    sketch.average_pool(x, (1, 5), pads=(0, 0, 0, 0))
+    sketch.conv(x, channels, (1, 5), 2, (0, 2, 0, 2), groups=channels)
+    sketch.conv(x, channels, (2, 7), (1, 9), groups=channels)
+    sketch.conv(sketch.input(12, 2, channels), channels, (3, 1), pads=(1, 0, 1, 0), groups=channels)
+    net = CoreDevice(bus, patience=TIMEOUT_CYCLES).load(sketch.model(), batch=1)
+    for width in 8, 3:
+        _check(bus, net, width)
+
+
+@bus_test(cycles=300_000)
+def parked_weights(bus: BusTransport) -> None:
+    """A long pool leaves the bus idle, so the layers of one pixel after it find their top planes parked."""
+    sketch = Sketch(_seed(bus))
+    x = sketch.max_pool(sketch.input(4, 4, CONFIG.columns), 1)
+    x = sketch.max_pool(sketch.max_pool(x, (5, 40), pads=(2, 20, 2, 19)), 1, 4)
+    sketch.conv(sketch.conv(x, 3 * CONFIG.rows // 2), 5 * CONFIG.columns // 2)
+    net = CoreDevice(bus, patience=TIMEOUT_CYCLES).load(sketch.model(), batch=1)
+    for width in 8, 3, 2, 1:
+        _check(bus, net, width)
+
+
 def _seed(bus: BusTransport) -> int:
     return int(bus.random.integers(1 << 32))
 

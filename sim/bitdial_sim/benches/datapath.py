@@ -59,7 +59,8 @@ def golden_linear(
     shift: ArrayLike,
     finish: Finish,
     wide: bool,
-    residual: NDArray[np.int8] | None = None,
+    int16: bool = False,
+    residual: NDArray[np.int8 | np.int16] | None = None,
     residual_zero_point: int = 0,
 ) -> NDArray[Any]:
     """Returns the golden model's (samples, channels) codes for (samples, inputs) times (channels, inputs)."""
@@ -85,11 +86,13 @@ def golden_linear(
     )
     tensors = {
         "x": Tensor(shape=(1, 1, size), scale=1.0, zero_point=0),
-        "y": Tensor(shape=(1, 1, channels), scale=1.0, zero_point=0, wide=wide),
+        "y": Tensor(shape=(1, 1, channels), scale=1.0, zero_point=0, wide=wide, int16=int16),
     }
-    codes = {"x": x[:, None, None]}
+    codes: dict[str, NDArray[Any]] = {"x": x[:, None, None]}
     if residual is not None:
-        tensors[RESIDUAL] = Tensor(shape=(1, 1, channels), scale=1.0, zero_point=residual_zero_point)
+        tensors[RESIDUAL] = Tensor(
+            shape=(1, 1, channels), scale=1.0, zero_point=residual_zero_point, int16=residual.itemsize > 1
+        )
         codes[RESIDUAL] = residual[:, None, None]
     boundary = plain_boundary({name: tensors[name].shape for name in codes}, {"y": tensors["y"].shape})
     model = QuantizedModel(tensors=tensors, layers=(conv,), boundary=boundary)

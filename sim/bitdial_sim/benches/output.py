@@ -60,6 +60,12 @@ class Tile:
     by_channel: bool = False
     blank: int = 0
     wide: bool = False
+    int16: bool = False
+    int16_residual: bool = False
+
+    @property
+    def item_bytes(self) -> int:
+        return 4 if self.wide else 1 + self.int16
 
 
 @limited_test(cycles=50_000)
@@ -165,6 +171,25 @@ async def tables_by_channel(dut: Any) -> None:
     await _check(dut, tiles)
 
 
+@limited_test(cycles=50_000)
+async def int16_outputs_and_residuals(dut: Any) -> None:
+    """Mixes them with the other types from tile to tile. A core without int16 gets the same tiles as int8."""
+    random = seeded_random()
+    tiles = []
+    for int16, int16_residual in itertools.product((CONFIG.transformers, False), repeat=2):
+        for multiplier, (low, high) in (
+            (2731, (-128, 127)),
+            (1, (0, 6)),
+            ((1 << RESIDUAL_MULTIPLIER_BITS) - 1, (-9, -2)),
+        ):
+            tile = replace(_typical(random), zero_point=0, low=low, high=high, residual_multiplier=multiplier)
+            tile = replace(tile, int16=int16, int16_residual=int16_residual)
+            shifts = np.where(random.random(CONFIG.columns) < 0.2, BLANK_SHIFT, tile.shift)
+            tiles += [replace(tile, shift=shifts), replace(tile, sums=_any_magnitude(random))]
+            tiles.append(replace(tile, int16=False, wide=True))
+    await _check(dut, tiles)
+
+
 def _every_shift() -> NDArray[np.int64]:
     return np.resize(np.arange(MAX_SHIFT + 1), (math.ceil((MAX_SHIFT + 1) / CONFIG.columns), CONFIG.columns))
 
@@ -190,7 +215,8 @@ async def _check(dut: Any, tiles: Sequence[Tile]) -> None:
     schedule = Schedule("weights", "requantization", "lookup_write", "beat", "totals", "residuals")
     lookups = random.integers(-128, 128, (LOOKUP_SLOTS, CHANNEL_TABLES, 256), np.int8)
     biases = random.integers(LOWEST, HIGHEST + 1, (len(tiles), CONFIG.columns))
-    addends = random.integers(-128, 128, (len(tiles), *SHAPE), np.int8)
+    types = [np.iinfo(np.int16 if tile.int16_residual else np.int8) for tile in tiles]
+    addends = [random.integers(kind.min, kind.max, SHAPE, kind.dtype, endpoint=True) for kind in types]
 
     rows = np.concatenate([pack_lookup(tables) for tables in lookups]).reshape(-1, CHANNEL_TABLES)
     loaded = list(rows) if any(tile.lookup for tile in tiles) else []
@@ -209,12 +235,14 @@ async def _check(dut: Any, tiles: Sequence[Tile]) -> None:
     for index, (tile, addend) in enumerate(zip(tiles, addends, strict=True)):
         whole = words[starts[index + 1] + beats - 1 : starts[index + 2] : beats]
         data = b"".join(word.to_bytes(size, "little") for word in whole)
-        found = np.frombuffer(data, "<i4" if tile.wide else "i1").reshape(SHAPE)
+        found = np.frombuffer(data, f"<i{tile.item_bytes}").reshape(SHAPE)
         np.testing.assert_array_equal(found, _golden(tile, addend, lookups), f"in tile {index}")
 
 
 def _write_constants(schedule: Schedule, start: int, slot: int, tile: Tile, bias: NDArray[np.int64]) -> None:
-    rounding = 0 if tile.wide else (tile.zero_point << FRACTION_BITS) + (1 << (FRACTION_BITS - 1))
+    rounding = (
+        0 if tile.wide else (tile.zero_point << FRACTION_BITS) + (1 << (FRACTION_BITS - 1 - 8 * tile.int16))
+    )
     fields = {name: getattr(tile, name) for name in REQUANTIZATION.members if name != "offset"}
     requantization = REQUANTIZATION.const(
         {**fields, "offset": rounding - tile.residual_zero_point * tile.residual_multiplier}
@@ -226,14 +254,16 @@ def _write_constants(schedule: Schedule, start: int, slot: int, tile: Tile, bias
 
 
 def _send_pixels(
-    schedule: Schedule, cycle: int, slot: int, tile: Tile, bias: NDArray[np.int64], addends: NDArray[np.int8]
+    schedule: Schedule, cycle: int, slot: int, tile: Tile, bias: NDArray[np.int64], addends: NDArray[Any]
 ) -> int:
     """Schedules a tile's beats and residuals, and returns the cycle after the last beat."""
     beats = [
         LAYOUTS.beat.const({"slot": slot, "group": group, "quarter": quarter})
         for group in range(LAYOUTS.groups)
-        for quarter in range(4 if tile.wide else 1)
+        for quarter in range(tile.item_bytes)
     ]
+    if CONFIG.transformers and not tile.int16_residual:  # The lanes then take an int8 as an upper byte.
+        addends = addends.astype("<i2") << 8
     for totals, addend in zip((tile.sums - bias).astype("<i4"), addends, strict=True):
         for beat in beats:
             schedule.drive(cycle, beat=beat.as_bits(), totals=port_value(totals))
@@ -243,7 +273,7 @@ def _send_pixels(
     return cycle
 
 
-def _golden(tile: Tile, addends: NDArray[np.int8], lookups: NDArray[np.int8]) -> NDArray[Any]:
+def _golden(tile: Tile, addends: NDArray[Any], lookups: NDArray[np.int8]) -> NDArray[Any]:
     """Returns the golden model's outputs. Each sum is the bias of a channel in a layer whose input is 0."""
     shift = np.broadcast_to(tile.shift, SHAPE)
     tables = lookups[tile.lookup - 1] if tile.by_channel else lookups[tile.lookup - 1, 0]
@@ -261,6 +291,7 @@ def _golden(tile: Tile, addends: NDArray[np.int8], lookups: NDArray[np.int8]) ->
             lookup=tables if tile.lookup else None,
         ),
         wide=tile.wide,
+        int16=tile.int16,
         residual=addends.reshape(1, -1),
         residual_zero_point=tile.residual_zero_point,
     )

@@ -75,6 +75,7 @@ class WeightFetcher(wiring.Component):
 
     At a bit width of n it asks for only the top n planes, which is how a narrow run saves memory traffic.
     Planes lie in memory from the most significant down, and are read from the least significant up.
+    It leaves out those that are parked in the scratchpad.
     """
 
     def __init__(self, config: Config) -> None:
@@ -143,7 +144,9 @@ class WeightFetcher(wiring.Component):
                 fsm.go("NEXT_TILE")
         # Steps forward, a plane a cycle, to the least significant plane in use. That saves a multiplier.
         with fsm.state("SEEK"):
-            with m.If(step == lowest_step):
+            with m.If(lowest_step < compute.parked):
+                fsm.go("NEXT_TILE")
+            with m.Elif(step == lowest_step):
                 fsm.go("PLANE")
             with m.Else():
                 m.d.sync += [plane.eq(plane + size), step.eq(step + 1), size.eq(size_at(step + 1))]
@@ -151,7 +154,7 @@ class WeightFetcher(wiring.Component):
         with fsm.state("PLANE"):
             with m.If(self.runs.ready | empty):
                 m.d.sync += [step.eq(step - 1), size.eq(size_at(step - 1))]
-                with m.If(step == 0):
+                with m.If(step == compute.parked):
                     fsm.go("NEXT_TILE")
                 with m.Else():
                     fsm.go("BACK")

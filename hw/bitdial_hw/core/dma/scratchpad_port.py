@@ -22,8 +22,8 @@ class ScratchpadPort(wiring.Component):
     """Writes loaded words to the scratchpad or the lookup memory, and reads the words of store bursts.
 
     Loads have priority at the scratchpad, because a waiting load holds up the read channel. `load_done`
-    pulses when an instruction's last word has been written. The row unit, if there is one, gets the cycles
-    that loads and stores leave.
+    pulses when an instruction's last word has been written. Reads of parked weights get the cycles that loads
+    and stores leave, and the row unit, if there is one, gets the rest.
     """
 
     def __init__(self, config: Config) -> None:
@@ -41,24 +41,36 @@ class ScratchpadPort(wiring.Component):
                 "bursts": Out(stream.Signature(layouts.burst)),
                 "words": Out(stream.Signature(WORD_BITS, always_ready=True)),
                 "word_sent": In(1),
+                "parked": In(layouts.parked_port),
                 **({"rows": In(layouts.row_port)} if config.transformers else {}),
             }
         )
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        layout = data.StructLayout({"access": self.layouts.access, "lookup": 1, "last": 1, "row": 1})
+        layout = data.StructLayout(
+            {"access": self.layouts.access, **dict.fromkeys(("lookup", "last", "row", "parked"), 1)}
+        )
         m.submodules.skid = skid = Skid(layout)
         reading = fires(self.access) & ~self.access.payload.write
-        reads = self._gather(m, reading & ~skid.o.payload.row)
+        reads = self._gather(m, reading & ~skid.o.payload.row & ~skid.o.payload.parked)
         load, request = self.loaded_words, skid.i.payload
-        address = Mux(load.valid, load.payload.chip, reads.payload)
+        parked, transferring = self.parked.addresses, load.valid | reads.valid
+        address = parked.payload
         if self.config.transformers:
-            address = Mux(load.valid | reads.valid, address, self.rows.requests.payload.address)
+            address = Mux(parked.valid, address, self.rows.requests.payload.address)
+        address = Mux(load.valid, load.payload.chip, Mux(reads.valid, reads.payload, address))
+        parked_read = reading & skid.o.payload.parked
         m.d.comb += [
-            skid.i.valid.eq(load.valid | reads.valid),
+            skid.i.valid.eq(transferring | parked.valid),
             load.ready.eq(skid.i.ready),
             reads.ready.eq(skid.i.ready & ~load.valid),
+            parked.ready.eq(skid.i.ready & ~transferring),
+            request.parked.eq(~transferring & parked.valid),
+            self.parked.answered.eq(
+                delay(m, parked_read, Scratchpad.READ_LATENCY, reset=True, name="parked_read")
+            ),
+            self.parked.answer.eq(self.read_data),
             request.access.address.eq(address),
             request.access.bank.eq(1 << address[: exact_log2(self.config.banks)]),
             request.access.write.eq(load.valid),
@@ -67,7 +79,7 @@ class ScratchpadPort(wiring.Component):
             request.last.eq(load.valid & load.payload.last),
         ]
         if self.config.transformers:
-            self._serve_rows(m, skid, ~load.valid & ~reads.valid, reading)
+            self._serve_rows(m, skid, ~transferring & ~parked.valid, reading)
 
         request = skid.o.payload
         written = self._write_lookup(m, skid.o.valid & request.lookup, request.access)

@@ -23,6 +23,7 @@ from ..layouts import (
     record_layout,
     unused_fields,
 )
+from .parked_reader import ParkedReader
 from .plane_steps import PlaneSteps
 
 COPIED = (
@@ -76,6 +77,7 @@ class PassSequencer(wiring.Component):
                 "instructions": In(stream.Signature(COMPUTE)),
                 "released": In(1),
                 "stream": In(stream.Signature(self.layouts.stream_bits)),
+                "parked": Out(self.layouts.parked_port),
                 "weights": Out(self.layouts.weights),
                 "requantization": Out(REQUANTIZATION),
                 "passes": Out(stream.Signature(pass_layout(config))),
@@ -125,22 +127,20 @@ class PassSequencer(wiring.Component):
             word.index.eq(index),
             word.planes.eq(compute.planes),
             word.slot.eq(slot),
-            word.data.eq(self.stream.payload),
             self.weights.eq(register(m, word)),
             self.requantization.eq(Cat(compute[name] for name in REQUANTIZATION.members)),
             self.blocked.eq(self.instructions.valid & ~self.released),
         ]
 
-        def send(end: Value, then: str) -> None:
-            """Forwards the weight stream's items up to index `end`, and then goes to another state."""
-            m.d.comb += self.stream.ready.eq(1)
-            with m.If(self.stream.valid):
+        def send(arrives: Value, end: Value, then: str) -> None:
+            """Counts the items that arrive up to index `end`, and then goes to another state."""
+            with m.If(arrives):
                 m.d.sync += index.eq(index + 1)
                 with m.If(index == end):
                     m.d.sync += index.eq(0)
                     fsm.go(then)
 
-        fsm = OneHot(m, "IDLE", "TABLE", "WEIGHTS", "OFFER", "ADVANCE")
+        fsm = OneHot(m, "IDLE", "TABLE", "WEIGHTS", "PARKED", "OFFER", "ADVANCE")
         # Waits for an instruction, with the loops at their start.
         with fsm.state("IDLE"):
             m.d.comb += restart.eq(1)
@@ -148,15 +148,22 @@ class PassSequencer(wiring.Component):
                 fsm.go("TABLE")
         # Sends the tile's table to the output stage and the column weights.
         with fsm.state("TABLE"):
-            m.d.comb += word.table.eq(self.stream.valid)
-            send(table_end, "WEIGHTS")
+            m.d.comb += [self.stream.ready.eq(1), word.table.eq(self.stream.valid)]
+            send(self.stream.valid, table_end, "WEIGHTS")
         # Sends the pass's weights, if its mode has any.
         with fsm.state("WEIGHTS"):
-            with m.If(weighted):
+            with m.If(steps.parked):
+                fsm.go("PARKED")
+            with m.Elif(weighted):
+                m.d.comb += self.stream.ready.eq(1)
                 m.d.comb += Cat(word.block, word.depthwise).eq(Mux(self.stream.valid, Cat(conv, ~conv), 0))
-                send(select(nest.last[KERNEL_COLUMN], weights_end), "OFFER")
+                send(self.stream.valid, select(nest.last[KERNEL_COLUMN], weights_end), "OFFER")
             with m.Else():
                 fsm.go("OFFER")
+        # Sends a block from the scratchpad instead, once the instruction's waits are over.
+        with fsm.state("PARKED"):
+            m.d.comb += word.block.eq(self.parked.answered)
+            send(self.parked.answered, config.block_bytes // config.stream_bytes - 1, "OFFER")
         # Offers the pass to the pixel walker, once the instruction's waits are over.
         with fsm.state("OFFER"):
             m.d.comb += self.passes.valid.eq(self.released)
@@ -173,6 +180,18 @@ class PassSequencer(wiring.Component):
                 fsm.go("TABLE")
             with m.Else():
                 fsm.go("WEIGHTS")
+
+        m.d.comb += word.data.eq(Mux(fsm["PARKED"], self.parked.answer, self.stream.payload))
+        m.submodules.parked_reader = reader = ParkedReader(config)
+        wiring.connect(m, reader.addresses, wiring.flipped(self.parked.addresses))
+        m.d.comb += [
+            reader.restart.eq(restart),
+            reader.first.eq(compute.parked_at),
+            reader.skip.eq(register(m, word.table & (index == 0) & steps.skips_parked, name="skips")),
+            reader.skipped.eq(compute.plane_words),
+            reader.wanted.eq(fsm["PARKED"]),
+            reader.allowed.eq(self.released),
+        ]
 
         next_pass = Signal.like(self.passes.payload)
         self._place(m, next_pass, nest)

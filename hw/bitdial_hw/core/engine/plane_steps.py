@@ -35,6 +35,9 @@ class PlaneSteps:
         """The chunks of this step, or in its last pass those of the next."""
         self.planes_left = state(4, name="planes_left")
         """The number of planes in use, from this step's most significant one down."""
+        self.parked = state(1, name="step_is_parked")
+        self.skips_parked = register(m, self._first + 1 < compute.parked, name="skips_parked_step")
+        """Whether a tile's lower parked step is beyond the bit width."""
 
     def follow(self, restart: Value, advance: Value, ends_step: Value, ends_tile: Value) -> None:
         """Moves on with the sequencer's loops. `ends_step` says that this is a step's last pass."""
@@ -44,7 +47,11 @@ class PlaneSteps:
         chunks = state(len(self.whole), name="step_chunks")
         following_chunks = register(m, self.whole + short_chunks(compute, following), len(chunks))
         with m.If(restart | (advance & ends_step)):
-            m.d.sync += [step.eq(following), chunks.eq(following_chunks)]
+            m.d.sync += [
+                step.eq(following),
+                chunks.eq(following_chunks),
+                self.parked.eq(following < compute.parked),
+            ]
         m.d.comb += self.chunks.eq(
             Mux(restart | ends_step, following_chunks, chunks) if self._config.fold_planes else self.whole
         )

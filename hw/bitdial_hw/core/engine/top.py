@@ -72,6 +72,7 @@ class Engine(wiring.Component):
                 "stream": In(stream.Signature(layouts.stream_bits)),
                 "access": In(stream.Signature(layouts.access)),
                 "read_data": Out(WORD_BITS),
+                "parked": Out(layouts.parked_port),
                 "lookup_write": In(LOOKUP_WRITE),
                 "trace_full": In(1),
                 "busy": Out(1),
@@ -93,6 +94,7 @@ class Engine(wiring.Component):
         wiring.connect(m, wiring.flipped(self.words), queue.words)
         wiring.connect(m, queue.head, sequencer.instructions)
         wiring.connect(m, wiring.flipped(self.stream), sequencer.stream)
+        wiring.connect(m, sequencer.parked, wiring.flipped(self.parked))
         wiring.connect(m, sequencer.passes, walker.passes)
         wiring.connect(m, wiring.flipped(self.access), scratchpad.access)
 

@@ -134,7 +134,7 @@ class RowUnit(wiring.Component):
             self.done.eq(engine.done),
         ]
         for name, part, wake in (
-            ("queue", queue, self.words.valid | queue.head.valid),
+            ("queue", queue, self.words.valid | register(m, queue.head.valid, name="has_head")),
             ("engine", engine, engine.released),
         ):
             # An instruction that is already queued is in `head` within this many cycles.

@@ -19,6 +19,9 @@ _LENGTHS, _RESETS = "dma.lengths_and_offsets", "control.soft_resets"
 _LIMITS, _LOOKUPS = "output.accumulators_at_their_limits", "output.lookups_and_blank_channels"
 _WEIGHTS, _REGISTERS = "array.every_weight_at_every_width", "control.registers_and_the_interrupt"
 _SETS = "output.tables_by_channel"
+_FOLDS, _TAILS = "array.folded_planes", "core.short_runs_at_every_width"
+_SWEEPS, _PARKED = "core.depthwise_sweeps", "core.parked_weights"
+_INT16 = "output.int16_outputs_and_residuals"
 
 # fmt: off
 _TABLE = {
@@ -28,6 +31,9 @@ _TABLE = {
     ],
     "core/engine/array": [
         ("swapped-difference", "a - b", "b - a", _WEIGHTS),
+        ("unsigned-fold", "whole >> 1", "whole.as_unsigned() >> 1", _FOLDS),
+        ("one-half-discards", "discards[2 * column // len(columns)]", "discards[0]", _FOLDS),
+        ("window-sum-of-every-copy", "folding[0][0]", "0", _FOLDS),
         ("early-swap", "delay(m, signal, TERM_CYCLES + down, name=f'row_{down}_{name}')",
          "delay(m, signal, down + (name != 'swap'))",
          "array.back_to_back_swaps"),
@@ -35,10 +41,21 @@ _TABLE = {
     "core/engine/accumulators": [
         ("logical-halving", "stored >> 1", "stored.as_unsigned() >> 1", _WIDTHS),
         ("logical-quartering", "fetched >> 1", "fetched.as_unsigned() >> 1", _WIDTHS),
+        ("short-step-of-four", "held >> 2", "held >> 1", _TAILS),
+        ("misaligned-low-planes", "x >> 3", "x >> 2", _TAILS),
         ("signed-maximum", "less(stored[:8], addend[:8])",
          "stored[:8].as_signed() < addend[:8].as_signed()", _KINDS),
     ],
+    "core/engine/earlier_taps": [
+        ("stale-taps", "~self.used", "0", _SWEEPS),
+        ("filter-moves-without-a-sample", "register(m, self.sample)", "1", _SWEEPS),
+    ],
+    "core/engine/plane_steps": [
+        ("first-step-not-aligned", "lowest & -self._stride", "lowest", _TAILS),
+        ("parked-plane-not-skipped", "self._first + 1 < compute.parked", "0", _PARKED),
+    ],
     "core/engine/column_weights": [
+        ("unused-tap-counts", "wanted & ~self.unweighted", "~self.unweighted", _SWEEPS),
         ("no-midpoint", "Const(1 << (LEVEL_BITS - 1)) >> weights.planes", "0", _WIDTHS),
         ("untruncated-depthwise", "Const(-(1 << LEVEL_BITS)) >> weights.planes", "-1", _WIDTHS),
         ("neighbours-weight-zero", "weights.index == column // len(entries)",
@@ -49,6 +66,7 @@ _TABLE = {
          "biased[16:] * self.multiplier", _LIMITS),
         ("lost-product-bit", "lower_product[:16]", "lower_product[:16] & ~1", "output.wide_values_saturate"),
         ("no-saturation", "(spills >> amount).any()", "0", _LIMITS),
+        ("fraction-not-clamped", "Mux(too_low, 0, fraction)", "fraction", _INT16),
         ("rounds-down", "scaled + addend", "scaled + addend - 1", "output.ties_of_both_signs"),
         ("unsigned-residual", "self.residual * self.residual_multiplier",
          "self.residual.as_unsigned() * self.residual_multiplier", "output.residuals"),
@@ -57,27 +75,33 @@ _TABLE = {
     "core/engine/output_stage": [
         ("neighbours-scale", "weights.index[:lane_bits] == lane // per_word",
          "weights.index[:lane_bits] == lane // per_word ^ (name == 'multiplier')", "output.clamps"),
+        ("one-half-of-int16", "beats[AT['code']].quarter", "0", _INT16),
         ("one-lookup-table", "requantization.lookup[1]", "0", _LOOKUPS),
         ("table-a-beat-early", "select(table, entries)", "select(low_bits, entries)", _SETS),
         ("single-table-by-channel", "Mux(requantization.by_channel, low_bits, 0)", "low_bits", _SETS),
         ("blank-looked-up", "requantization.lookup.any() & ~blank", "requantization.lookup.any()", _LOOKUPS),
     ],
     "core/engine/scratchpad": [
+        ("half-not-repeated", "Mux(fold.halves, quarter % 2, Const(quarter, 2))", "quarter", _TAILS),
         ("zero-padding", "self.fill.replicate(WORD_BYTES)", "0", _WIDTHS),
         ("bank-off-by-one", "bank < first", "bank <= first", _WIDTHS),
         ("bank-conflict", "(enables & access.bank).any()", "0", "control.transfers_beside_outputs"),
     ],
     "core/engine/pixel_walker": [
+        ("no-lead-in-after-a-row", "Mux(row_ends, current.operation.lead, 0)", "0", _SWEEPS),
+        ("pass-follows-too-closely", "~(busy & leading)", "1", _SWEEPS),
         ("one-row-too-many", "row < current.rows", "row <= current.rows", _WIDTHS),
         ("one-word-too-many", "word < until", "word <= until", _WIDTHS),
         ("one-output-too-many", "(word | i) < current.output_words",
          "(word | i) <= current.output_words", _WIDTHS),
     ],
     "core/engine/pass_sequencer": [
-        ("odd-pair-of-planes", "first_plane & compute.planes[0]", "0", _WIDTHS),
+        ("odd-pair-of-planes", "Mux(fold.halves, beyond(2), beyond(1))", "0", _TAILS),
+        ("quarter-after-a-whole-window", "next_pass.operation.fold.halves", "0", _TAILS),
         ("never-cleared", "starts_plane & first_plane & ~compute.resume", "0", _WIDTHS),
     ],
     "core/dma/prefetch": [
+        ("parked-plane-fetched", "step == compute.parked", "step == 0", _PARKED),
         ("another-widths-table", "(compute.planes - 1)[:3]", "7", _WIDTHS),
     ],
     "core/control/instruction_queue": [

@@ -52,6 +52,7 @@ class Verdict:
 def _proofs() -> Iterator[tuple[str, Proof]]:
     yield "plane", Proof(cells.plane, cells.SCRIPT_CYCLES)
     yield "widths", Proof(cells.widths, cells.SCRIPT_CYCLES)
+    yield "folds", Proof(cells.folds, cells.SCRIPT_CYCLES)
     for form in Cell.__subclasses__():
         yield f"sums.{form.__name__}", Proof(partial(cells.sums, form=form), cells.SCRIPT_CYCLES)
         if form is not TreeCell:

@@ -12,6 +12,7 @@ from amaranth import Cat, Const, Mux, Signal, Value, signed
 
 from bitdial_hw.core.engine.array import CELL_ROWS, Array
 from bitdial_hw.core.engine.cell import TERM_BITS, Cell, TreeCell, pack_terms
+from bitdial_hw.core.layouts import QUARTERS
 from bitdial_hw.lib.adders import Addition, Chosen, Masked, Negated, add
 from bitdial_hw.lib.pipeline import delay, register, select, split
 from bitdial_spec.config import Config
@@ -57,6 +58,25 @@ def widths(claims: Claims) -> None:
     claims.witness((cycle == arrives + 1) & (total == 255 * 128))
 
 
+def folds(claims: Claims) -> None:
+    """Each quarter of the rows adds its sum at the weight of its plane, or nothing if that is discarded."""
+    config = Config(columns=8, lanes=4)
+    size, cycle = config.rows // QUARTERS, claims.cycle()
+    digits, fold, discard = claims.constant(QUARTERS), claims.constant(2), claims.constant(QUARTERS - 1)
+    rows = [claims.constant(signed(8)) for _ in digits]
+    window = Cat(Cat(_stepped(cycle, x, 1, row), Const(0, 8 * size - 8)) for row, x in enumerate(rows))
+    array = _array(claims, cycle, Cat(digit.replicate(size) for digit in digits), window, config)
+    claims.m.d.comb += [array.fold.eq(fold), array.discard[1].eq(discard)]
+    claims.assume(fold != 2)
+    steps = []
+    for quarter, (digit, x) in enumerate(zip(digits, rows, strict=True)):
+        later = QUARTERS - 1 - quarter
+        # These count eighths, since the sums have three fraction bits.
+        weight = Mux(discard[quarter:].any(), 0, Mux(fold[1], 8 >> later, Mux(fold[0], 8 >> later // 2, 8)))
+        steps.append((Mux(digit, weight, -weight), x != 127))
+    _induction(claims, array.sums[-1], cycle - array.latency, Const(0), steps)
+
+
 def sums(claims: Claims, form: type[Cell]) -> None:
     """A column of the largest cell adds its pairs' terms to `above`. Every form is held to the same sum."""
     m = claims.m
@@ -68,12 +88,14 @@ def sums(claims: Claims, form: type[Cell]) -> None:
         terms.append([_stepped(cycle, term, rise, pair) for term, rise in both])
         rise = Mux(first ^ second, both[1][1], both[0][1])
         steps.append((Mux(first, rise, -rise), ~Cat(term.all() & rise for term, rise in both).any()))
-    above = claims.constant(len(cell.above[0]))
-    steps.append((Const(1), ~above.all()))
+    # Half of its range leaves room for the cell's own sum.
+    above = claims.constant(signed(len(cell.above[0]) - 1))
+    steps.append((Const(1), above != (1 << len(above) - 1) - 1))
     _drive(claims, cell, list(zip(*terms, strict=True)), [digits], write=cycle == 0, swap=cycle == 1)
-    m.d.comb += cell.above[0].eq(delay(m, _stepped(cycle, above, 1, PAIRS), cell.latency - 1))
-    # Terms have 256 added, so the negative of the term 0 is 512.
-    _induction(claims, cell.below[0], cycle - cell.latency, sum(~digits[0::2]) << TERM_BITS, steps)
+    m.d.comb += cell.above[0].eq(delay(m, _stepped(cycle, above, 1, PAIRS).as_signed(), cell.latency - 1))
+    # Terms have 256 added, so the negative of the term 0 is 512. The sum has those taken away.
+    start = (sum(~digits[0::2]) << TERM_BITS) - (PAIRS << TERM_BITS - 1)
+    _induction(claims, cell.below[0], cycle - cell.latency, start, steps)
 
 
 def timing(claims: Claims, form: type[Cell]) -> None:
@@ -134,9 +156,9 @@ def _induction(
     claims.witness(raised)
 
 
-def _array(claims: Claims, cycle: Value, digits: Value, window: Value) -> Array:
+def _array(claims: Claims, cycle: Value, digits: Value, window: Value, config: Config = SMALL) -> Array:
     """Adds an array whose last column's digits are written in even cycles and swapped in in odd ones."""
-    claims.m.submodules.array = array = Array(SMALL, cell=TreeCell)
+    claims.m.submodules.array = array = Array(config, cell=TreeCell)
     claims.m.d.comb += [
         array.write.eq(~cycle[0]),
         array.swap.eq(cycle[0]),
