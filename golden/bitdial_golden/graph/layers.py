@@ -190,6 +190,8 @@ class Conv(FusingLayer):
     bias: Tensor
     norm: BatchNorm | None = None
     given: GivenCodes | None = None
+    delicate: bool = False
+    """Whether the layer handles such large values that it must stay at 8 bits."""
 
     @property
     def depthwise(self) -> bool:

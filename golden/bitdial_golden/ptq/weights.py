@@ -74,8 +74,9 @@ def midpoint_weights(codes: NDArray[np.int8], scale: ArrayLike, zero: ArrayLike,
 
 
 def pinned_layers(graph: Graph) -> set[str]:
-    """Returns the names of the layers that start at 8 bits: the first, the last and the depthwise ones."""
-    return {conv.name for conv in graph.convs if conv.depthwise}.union(*first_and_last_layers(graph))
+    """Returns the names of the layers that start at 8 bits: first, last, depthwise and delicate ones."""
+    fragile = {conv.name for conv in graph.convs if conv.depthwise or conv.delicate}
+    return fragile.union(*first_and_last_layers(graph))
 
 
 def first_and_last_layers(graph: Graph) -> tuple[set[str], set[str]]:

@@ -6,6 +6,7 @@ three codes. These passes change the values inside the graph, but not what it re
 - `shifts` centres channels that lie far from zero, such as a raw sensor reading.
 - `gains` multiplies small channels by a gain, and divides the weights that read them.
 - `functions` lets an activation function have a lookup table for each of four classes of channel.
+- `excess` gives the rare large values of a transformer's activation function a path of their own.
 - `outliers` clips rare extreme values in large maps, and `trial` measures whether that helps.
 - `ends` keeps small integers exact in the inputs, and leaves room above the outputs.
 """
@@ -21,11 +22,12 @@ from ..gradients import measured_importance
 from ..options import Options
 from ..precision import needs_row_unit, with_free_operands, with_int16
 from .ends import keep_integers_exact, leave_room_in_outputs
+from .excess import divert_excess
 from .functions import separate_functions
 from .gains import apply_gains, choose_gains
 from .observed import Observed, Vector
 from .outliers import clip_outliers
-from .shifts import centre_channels
+from .shifts import centre_channels, make_room_for_offsets
 from .trial import Equalized, most_accurate
 
 TRIAL_SAMPLES = range(4, 33)
@@ -39,7 +41,7 @@ def equalize(graph: Graph, statistics: Statistics, options: Options, frozen: Ite
     """Evens out the channels. The weights of a `frozen` layer are not changed."""
     seen = Observed.of(graph, statistics, options, frozen)
     count = min(max(TRIAL_WORK // work(graph), TRIAL_SAMPLES[0]), TRIAL_SAMPLES[-1])
-    graph = _typed(graph, seen)
+    graph = _typed(graph, seen, options)
     with torch.no_grad():
         first, last = (tuple(x[part] for x in statistics.samples) for part in np.s_[:count, -count:])
         clipped = clip_outliers(graph, seen, first) if options.equalize else None
@@ -50,12 +52,15 @@ def equalize(graph: Graph, statistics: Statistics, options: Options, frozen: Ite
         return most_accurate(candidates, graph, last, options.symmetric_activations)
 
 
-def _typed(graph: Graph, seen: Observed) -> Graph:
+def _typed(graph: Graph, seen: Observed, options: Options) -> Graph:
     """Returns the graph with int16 tensors where they are needed, if it needs the row unit anyway."""
     graph, copied = with_free_operands(graph)
     seen.add_copies(copied)
     if needs_row_unit(graph):
-        graph, copied = with_int16(graph, seen.ranges(), measured_importance(graph, seen.samples))
+        importance = measured_importance(graph, seen.samples)
+        if options.equalize and (diverted := divert_excess(graph, seen, importance)) is not graph:
+            graph, importance = diverted, measured_importance(diverted, seen.samples)
+        graph, copied = with_int16(graph, seen.ranges(), importance)
         seen.add_copies(copied)
     return graph
 
@@ -65,6 +70,7 @@ def _rewritten(graph: Graph, seen: Observed, options: Options) -> Equalized:
     centres: dict[str, Vector] = {}
     if options.equalize:
         graph, centres = centre_channels(graph, seen)
+    make_room_for_offsets(graph, seen)
     graph = keep_integers_exact(graph, seen)
     if options.equalize:
         graph = separate_functions(graph, seen)

@@ -21,6 +21,9 @@ LEAST_DISTANCE = 2.0
 """A channel is centred if its nearer end is more than this many times its range away from zero."""
 HEADROOM = 2.0
 """A centred channel has room for this many times the range that calibration saw."""
+ALWAYS = True
+OFFSET_SPANS = 1.5
+"""The row unit's offsets can be this many times as large as the range of their tensor."""
 
 
 def centre_channels(graph: Graph, seen: Observed) -> tuple[Graph, dict[str, Vector]]:
@@ -30,6 +33,13 @@ def centre_channels(graph: Graph, seen: Observed) -> tuple[Graph, dict[str, Vect
     low, high = np.concatenate([seen.ends[name] for name in graph.shapes], 1)
     low, high = -largest(linked, -low), largest(linked, high)
     centres = np.where(np.maximum(low, -high) > LEAST_DISTANCE * (high - low), (low + high) / 2, 0)
+    # The row unit adds an offset anyway, and its results lie evenly about their centres.
+    offset = np.zeros(channels.count)
+    for layer in graph.layers:
+        if isinstance(layer, AffineLayer) and layer.target not in graph.int16 and ALWAYS:
+            offset[channels[layer.target]] = 1
+    far = centres != 0
+    centres = np.where(largest(linked, offset) > 0, (low + high) / 2, centres)
     whole = np.zeros(channels.count)
     for name in seen.whole:
         whole[channels[name]] = 1
@@ -39,7 +49,7 @@ def centre_channels(graph: Graph, seen: Observed) -> tuple[Graph, dict[str, Vect
     shifts = {name: centres[channels[name]] for name in graph.shapes if centres[channels[name]].any()}
 
     for name, row in shifts.items():
-        seen.ends[name] = (seen.ends[name] - row) * np.where(row, HEADROOM, 1)
+        seen.ends[name] = (seen.ends[name] - row) * np.where((row != 0) & far[channels[name]], HEADROOM, 1)
     inputs = tuple(
         msgspec.structs.replace(port, offset=tuple((port.offset - shifts[port.tensor]).tolist()))
         if port.tensor in shifts
@@ -49,6 +59,16 @@ def centre_channels(graph: Graph, seen: Observed) -> tuple[Graph, dict[str, Vect
     layers = tuple(_shifted(layer, shifts) for layer in graph.layers)
     boundary = msgspec.structs.replace(graph.boundary, inputs=inputs)
     return dataclasses.replace(graph, layers=layers, boundary=boundary), shifts
+
+
+def make_room_for_offsets(graph: Graph, seen: Observed) -> None:
+    """Widens the channels of the row unit's targets in `seen`, so that no gain makes an offset too large."""
+    for layer in graph.layers:
+        if isinstance(layer, AffineLayer):
+            (low, high), reach = seen.ends[layer.target], layer.offset.abs().numpy() / OFFSET_SPANS
+            lacking = (reach - seen.spans(layer.target)).clip(min=0) / 2
+            low, high = np.where(lacking > 0, seen.with_zero(layer.target), [low, high])
+            seen.ends[layer.target] = np.array([low - lacking, high + lacking])
 
 
 def _fixed(graph: Graph, seen: Observed, channels: Channels) -> NDArray[np.float64]:

@@ -1,0 +1,127 @@
+"""Sends the rare large values of an activation function's widest channels through a small side path.
+
+In a transformer, a few of GELU's channels are hundreds of times larger on a few tokens than on the others.
+No gain suits both kinds of token. But for any function f and any bound t,
+
+    f(x) = f(min(x, t)) + (f(max(x, t)) - f(t))
+
+So the layer is clamped at t, a second one computes the excess of its widest channels, and a third adds their
+share to the reader's sum.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from ...graph import Conv, Finish, Function, Graph, Layer, Term, sources
+from ..precision import unused_name
+from ..qparams import Argument
+from .links import Indices
+from .observed import Observed, Vector
+
+SIDE_CHANNELS = 32
+"""The side path has this many channels, and at most an eighth of the layer's."""
+LEAST_NARROWING = 1.5
+LEAST_BENEFIT = 2e-4
+"""It must narrow the range by the first, and so save the second in the outputs' relative squared error."""
+
+
+def divert_excess(graph: Graph, seen: Observed, importance: Mapping[str, Vector]) -> Graph:
+    """Returns the graph with a side path wherever one pays, and updates `seen` to match."""
+    readers: dict[str, list[Layer]] = defaultdict(list)
+    for layer in graph.layers:
+        for name in sources(layer):
+            readers[name].append(layer)
+    barred = graph.qparams.keys() | {port.tensor for port in graph.boundary.outputs}
+    shapes, taken = dict(graph.shapes), {*graph.shapes, *(layer.name for layer in graph.layers)}
+    replaced: dict[Layer, list[Conv]] = {}
+    for writer in graph.convs:
+        reader, *others = readers[writer.target] or [None]
+        if others or writer.target in barred or writer in replaced or not isinstance(reader, Conv):
+            continue
+        if not _can_divert(writer, reader, seen) or not (split := _split(writer, seen, importance)):
+            continue
+        names = [unused_name(f"{each.name}.excess", taken) for each in (writer, reader)]
+        taken.update(names)
+        clamped, side = _writers(writer, names[0], *split, seen)
+        replaced[writer] = [clamped, side]
+        replaced[reader] = _readers(reader, names[1], side.target, split[0], seen)
+        shapes[names[0]], shapes[names[1]] = (
+            (*shapes[writer.target][:2], len(split[0])),
+            shapes[reader.target],
+        )
+    layers = tuple(each for layer in graph.layers for each in replaced.get(layer, [layer]))
+    return dataclasses.replace(graph, layers=layers, shapes=shapes) if replaced else graph
+
+
+def _can_divert(writer: Conv, reader: Conv, seen: Observed) -> bool:
+    plain = writer.finish.function and writer.finish == Finish(function=writer.finish.function)
+    dense = writer.groups == reader.groups == 1 and reader.source == writer.target
+    return bool(plain) and dense and not seen.frozen & {writer.name, reader.name}
+
+
+def _split(writer: Conv, seen: Observed, importance: Mapping[str, Vector]) -> tuple[Indices, float] | None:
+    """Returns the channels of the side path and the bound t, or None if it would not pay."""
+    highs, (low, high) = seen.ends[Argument(writer.target)][1], seen.with_zero(writer.target)
+    count, order = min(SIDE_CHANNELS, len(highs) // 8), np.argsort(-highs, kind="stable")
+    bound = float(highs[order[count]])
+    before, after = high.max() - low.min(), high[order[count:]].max() - low.min()
+    benefit = importance[writer.target].sum() * (before**2 - after**2) / (12 * 255**2)
+    pays = bound > 0 and before > LEAST_NARROWING * after and benefit > LEAST_BENEFIT
+    return (np.sort(order[:count]), bound) if pays else None
+
+
+def _writers(writer: Conv, name: str, chosen: Indices, bound: float, seen: Observed) -> tuple[Conv, Conv]:
+    """Returns the clamped layer, and the one that computes its excess."""
+    function, site = writer.finish.function, Argument(writer.target)
+    assert function
+    level = function(torch.tensor(bound, dtype=torch.float64)).item()
+    beyond = Function((Term("add", (0, bound)),)).then(function).then(Function((Term("sub", (0, level)),)))
+    seen.ends[Argument(name)] = (seen.ends[site][:, chosen] - bound).clip(min=0)
+    seen.ends[name] = _results(beyond, seen.ends[Argument(name)])
+    seen.headroom[name] = seen.headroom[Argument(name)] = seen.headroom[site][chosen]
+    seen.ends[site], seen.ends[writer.target] = (
+        seen.ends[site].clip(max=bound),
+        seen.ends[writer.target].copy(),
+    )
+    seen.ends[writer.target][:, chosen] = _results(function, seen.ends[site][:, chosen])
+    side = Conv(
+        name=name,
+        source=writer.source,
+        target=name,
+        window=writer.window,
+        weights=writer.weights[chosen],
+        bias=writer.bias[chosen] - bound,
+        finish=Finish(low=0, function=beyond),
+        delicate=True,
+    )
+    return dataclasses.replace(writer, finish=Finish(high=bound, function=function)), side
+
+
+def _readers(reader: Conv, name: str, excess: str, chosen: Indices, seen: Observed) -> list[Conv]:
+    """Returns the layer that weighs the excess, and the reader with that as its residual."""
+    weights, residual = reader.weights[..., chosen].contiguous(), reader.finish.residual
+    terms = weights.numpy()[None] * seen.with_zero(excess)[:, None, None, None]
+    ends = np.array([terms.min(0).sum((1, 2, 3)), terms.max(0).sum((1, 2, 3))])
+    seen.ends[name] = ends + (seen.ends[residual] if residual else 0)
+    seen.headroom[name] = np.ones(len(weights))
+    side = Conv(
+        name=name,
+        source=excess,
+        target=name,
+        window=reader.window,
+        weights=weights,
+        bias=torch.zeros_like(reader.bias),
+        finish=Finish(residual=residual),
+        delicate=True,
+    )
+    return [side, dataclasses.replace(reader, finish=dataclasses.replace(reader.finish, residual=name))]
+
+
+def _results(function: Function, arguments: Vector) -> Vector:
+    """Returns the ends of a function's results in each channel, given those of its arguments."""
+    results = function(torch.from_numpy(np.linspace(*arguments, 1024))).nan_to_num(0, 0, 0)
+    return torch.stack(results.aminmax(dim=0)).numpy()
