@@ -117,3 +117,21 @@ def classifier(seed=0):
 
 def relative_error(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+def encoder(seed=0):
+    """Returns two post-norm blocks with a padding mask. One channel of their stream dwarfs the others."""
+    sketch = FloatSketch(seed, x=(1, 12, 32), mask=(1, 1, 12))
+    x = sketch.norm("x")
+    for _ in range(2):
+        attended = sketch.attention(*(sketch.conv(x, 32) for _ in range(3)), heads=2, mask="mask")
+        x = sketch.norm(sketch.conv(attended, 32, bias=[8] + [0] * 31, residual=x), [0.1] + [2] * 31)
+        x = sketch.norm(sketch.conv(sketch.conv(x, 64, function=GELU), 32, residual=x))
+    return sketch
+
+
+def padded_tokens(sketch, count, masked=-1000.0):
+    """Returns tokens, and a mask that hides up to half of each sample's."""
+    x, mask = sketch.samples(count)
+    lengths = sketch.random.integers(6, 13, (count, 1, 1, 1))
+    return x, np.where(np.arange(mask.shape[3]) < lengths, 0, masked).astype(np.float32)

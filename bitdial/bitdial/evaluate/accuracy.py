@@ -9,7 +9,7 @@ import numpy as np
 from bitdial_driver import Device
 from bitdial_driver.progress import progress_bar
 from bitdial_golden.graph import Graph, floating
-from bitdial_golden.metrics.agreement import by_sample, choose_measure, worst_part
+from bitdial_golden.metrics.agreement import by_sample, choose_measure, ends_with_norm, worst_part
 from bitdial_golden.metrics.measuring import check_results
 from bitdial_spec.host.operations import Array
 from bitdial_spec.model import Bits, QuantizedModel
@@ -72,7 +72,7 @@ def evaluate(
         expected = _float_results(graph, model, samples) if graph else full.results if full else ()
         measure = model.agreement_measure
         if not model.agreement:
-            measure = choose_measure(model.boundary, expected)
+            measure = choose_measure(model.boundary, expected, ends_with_norm(model))
         measurements = []
         for bits in widths:
             run = full if full and bits == 8 else run_batches(device, net, samples, bits)

@@ -6,6 +6,8 @@ import numpy as np
 
 from bitdial_spec.host import Results
 from bitdial_spec.host.operations import Array
+from bitdial_spec.layers import Conv, Norm
+from bitdial_spec.model import QuantizedModel
 from bitdial_spec.model.agreement import COLLAPSED, Agreement, Measure, Verdict
 from bitdial_spec.model.boundary import Boundary
 from bitdial_spec.model.classifier import class_count
@@ -19,6 +21,7 @@ If the best two are tied in more than the second of the samples, any rounding ch
 """
 UNLIKE = 16
 """Elements whose spreads differ by more than this factor are not scores of one kind."""
+SHORTEST_EMBEDDING = 32
 
 
 def by_sample(boundary: Boundary, results: Results) -> tuple[Array, ...]:
@@ -31,13 +34,31 @@ def by_sample(boundary: Boundary, results: Results) -> tuple[Array, ...]:
     return tuple(arrays)
 
 
-def choose_measure(boundary: Boundary, expected: Results) -> Measure:
-    """Returns `top-1` for a classifier and `error` for any other model, given the float model's results.
+def ends_with_norm(model: QuantizedModel) -> bool:
+    """Returns whether the first output is a normalization's result, which may be moved or pooled."""
+    reached = {model.boundary.outputs[0].tensor}
+    for layer in reversed(model.layers):
+        if layer.target in reached and not isinstance(layer, Conv):
+            if isinstance(layer, Norm) and layer.kind != "none":
+                return True
+            reached.update(layer.operands)
+    return False
+
+
+def choose_measure(boundary: Boundary, expected: Results, normalized: bool = False) -> Measure:
+    """Returns `top-1` for a classifier, `cosine` for embeddings and otherwise `error`, given float results.
+
+    Embeddings are long vectors that have unit length, or are `normalized` as `ends_with_norm` finds.
 
     A vector is not taken for class scores if it has the input's size, as an autoencoder's does, or if its
     elements are of unlike kinds. Nor is top-1 used where it says little: if the best scores are often tied,
     or if one class always wins and is not certain to.
     """
+    first = _listed(expected)[0]
+    if first.ndim > 1 and first.shape[-1] >= SHORTEST_EMBEDDING and first.dtype.kind == "f":
+        unit = first.min() < 0 and np.allclose(np.linalg.norm(first, axis=-1), 1, atol=1e-3)
+        if normalized or unit:
+            return "cosine"
     if class_count(boundary) in (0, math.prod(boundary.arguments[0].shape)):
         return "error"
     (scores,) = _listed(expected)
@@ -75,7 +96,11 @@ def worst_part(expected: Results, found: Results, measure: Measure) -> Agreement
             finite = np.isfinite(wanted)
             if not np.isfinite(given[finite]).all():
                 return Agreement(0.0, len(wanted))
-            parts = Parts(*(np.where(finite, each, np.float32(0))[..., None] for each in (wanted, given)))
+            pair = [np.where(finite, each, np.float32(0)) for each in (wanted, given)]
+            if measure == "cosine":
+                figures.append(_cosine(*pair))
+                continue
+            parts = Parts(*(each[..., None] for each in pair))
             figures += [*parts.channels(), *filter(None, [parts.confident])]
             wholes.append(parts.whole())
             detects |= parts.confident is not None
@@ -85,6 +110,16 @@ def worst_part(expected: Results, found: Results, measure: Measure) -> Agreement
     return min(
         figures, key=lambda each: (order.index(each.verdict(measure)), each.value), default=Agreement(1.0)
     )
+
+
+def _cosine(expected: Array, found: Array) -> Agreement:
+    """Returns the samples' mean cosine about the expected mean, so that a constant result scores about 0."""
+    wanted, given = (each.reshape(len(each), -1).astype(np.float64) for each in (expected, found))
+    if np.ptp(wanted, axis=0).any():
+        wanted, given = wanted - wanted.mean(0), given - wanted.mean(0)
+    lengths = np.linalg.norm(wanted, axis=1) * np.linalg.norm(given, axis=1)
+    cosines = np.vecdot(wanted, given) / lengths.clip(min=1e-300)
+    return Agreement(float(cosines.mean().clip(0, 1)), len(wanted))
 
 
 def _matches(expected: Array, found: Array) -> Agreement:

@@ -8,10 +8,12 @@ import torch
 
 from bitdial_spec import host
 from bitdial_spec.host.batches import Inputs
+from bitdial_spec.layers import MatMul
 from bitdial_spec.model import Bits, QuantizedModel
 
 from .. import reference
 from ..graph import Graph, floating
+from ..ptq.masks import Masks
 
 ELEMENTS = 1 << 23
 SAMPLES = range(2, 33)
@@ -29,13 +31,16 @@ def layer_errors(
 ) -> list[dict[str, float]]:
     """Returns each layer's relative L2 error against float, for each choice of bit widths.
 
-    It uses the first `sample_count` samples, and leaves out layers that `graph` does not have.
+    It uses the first `sample_count` samples, and leaves out layers that `graph` does not have. It also leaves
+    out masks and masked scores, which are meant to saturate.
     """
     x = tuple(array[: sample_count(model)] for array in samples)
+    masks = Masks(graph)
     layers = {
         layer.target: layer.name
         for layer in model.layers
         if graph.shapes.get(layer.target) == model.tensors[layer.target].shape
+        if layer.target not in masks or (isinstance(layer, MatMul) and not layer.finish.residual)
     }
     with torch.no_grad():
         expected = {

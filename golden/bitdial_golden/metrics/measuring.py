@@ -21,7 +21,7 @@ from bitdial_spec.model.agreement import COLLAPSED, SOUND, Agreement, Measure, P
 from ..graph import Graph, floating
 from ..ptq.calibration import graph_batch_size, work
 from ..reference import Reference
-from .agreement import by_sample, choose_measure, worst_part
+from .agreement import by_sample, choose_measure, ends_with_norm, worst_part
 from .layer_error import layer_errors
 
 FIRST_SAMPLES = 16
@@ -71,7 +71,7 @@ def with_agreement(model: QuantizedModel, graph: Graph, inputs: Inputs) -> Quant
     from narrow to wide. They stop once they are plainly degraded, or are sound where a narrower width is too.
     """
     samples = Samples.of(model, graph, inputs)
-    measure = choose_measure(graph.boundary, samples.expected)
+    measure = choose_measure(graph.boundary, samples.expected, ends_with_norm(model))
     prepared = {8, *model.prepared}
     found: dict[int, Agreement] = {}
 

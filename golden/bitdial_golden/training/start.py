@@ -61,10 +61,9 @@ class Start:
                 reach = 127 * math.ldexp(tensor.scale, FRACTION_BITS if tensor.wide else 8)
                 ranges[name] = -reach, reach
             else:
-                ranges[name] = (
-                    (-128 - tensor.zero_point) * tensor.scale,
-                    (127 - tensor.zero_point) * tensor.scale,
-                )
+                # A symmetric tensor's range leaves the lowest code out.
+                lowest = -128 - tensor.zero_point if tensor.zero_point else -127
+                ranges[name] = lowest * tensor.scale, (127 - tensor.zero_point) * tensor.scale
         return cls(
             source=source,
             bits=tuple(bits),

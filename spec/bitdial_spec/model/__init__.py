@@ -90,10 +90,10 @@ class QuantizedModel(Record, frozen=True, kw_only=True):
         return self.boundary.outputs[0].tensor
 
     def inner_layers(self) -> dict[str, Layer]:
-        """Returns the layers of a classifier that an exit can follow, by name."""
+        """Returns the layers of a classifier that an exit can follow, by name. They write int8."""
         output = self.class_scores()
         before = itertools.takewhile(lambda layer: layer.target != output, self.layers)
-        return {layer.name: layer for layer in before if not self.tensors[layer.target].wide}
+        return {layer.name: layer for layer in before if self.tensors[layer.target].dtype is np.int8}
 
     def headed(self, exits: Iterable[str]) -> QuantizedModel:
         """Returns a model without exits, in which these exits' heads are ordinary layers at the end.

@@ -9,9 +9,10 @@ from msgspec import Struct
 
 from ..layers import Record
 
-Measure = Literal["top-1", "error"]
+Measure = Literal["top-1", "cosine", "error"]
 """`top-1` is the share of samples that get the float model's class.
 
+`cosine` is the mean cosine between an embedding and the float model's, once their common part is removed.
 `error` is 1 minus the outputs' error divided by their spread between samples.
 """
 

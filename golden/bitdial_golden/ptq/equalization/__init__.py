@@ -41,7 +41,8 @@ def equalize(graph: Graph, statistics: Statistics, options: Options, frozen: Ite
     """Evens out the channels. The weights of a `frozen` layer are not changed."""
     seen = Observed.of(graph, statistics, options, frozen)
     count = min(max(TRIAL_WORK // work(graph), TRIAL_SAMPLES[0]), TRIAL_SAMPLES[-1])
-    graph = _typed(graph, seen, options)
+    if needs_row_unit(graph):
+        graph = _typed(graph, seen, options)
     with torch.no_grad():
         first, last = (tuple(x[part] for x in statistics.samples) for part in np.s_[:count, -count:])
         clipped = clip_outliers(graph, seen, first) if options.equalize else None
@@ -53,15 +54,12 @@ def equalize(graph: Graph, statistics: Statistics, options: Options, frozen: Ite
 
 
 def _typed(graph: Graph, seen: Observed, options: Options) -> Graph:
-    """Returns the graph with int16 tensors where they are needed, if it needs the row unit anyway."""
-    graph, copied = with_free_operands(graph)
+    """Returns the graph with int16 tensors and side paths where they are needed."""
+    importance = measured_importance(graph, seen.samples)
+    if options.equalize and (diverted := divert_excess(graph, seen, importance)) is not graph:
+        graph, importance = diverted, measured_importance(diverted, seen.samples)
+    graph, copied = with_int16(graph, seen.ranges(), importance)
     seen.add_copies(copied)
-    if needs_row_unit(graph):
-        importance = measured_importance(graph, seen.samples)
-        if options.equalize and (diverted := divert_excess(graph, seen, importance)) is not graph:
-            graph, importance = diverted, measured_importance(diverted, seen.samples)
-        graph, copied = with_int16(graph, seen.ranges(), importance)
-        seen.add_copies(copied)
     return graph
 
 
@@ -71,7 +69,8 @@ def _rewritten(graph: Graph, seen: Observed, options: Options) -> Equalized:
     if options.equalize:
         graph, centres = centre_channels(graph, seen)
     make_room_for_offsets(graph, seen)
-    graph = keep_integers_exact(graph, seen)
+    graph, copied = with_free_operands(keep_integers_exact(graph, seen))
+    seen.add_copies(copied)
     if options.equalize:
         graph = separate_functions(graph, seen)
         plan = choose_gains(graph, seen)

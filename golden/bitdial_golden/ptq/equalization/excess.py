@@ -44,15 +44,21 @@ def divert_excess(graph: Graph, seen: Observed, importance: Mapping[str, Vector]
             continue
         if not _can_divert(writer, reader, seen) or not (split := _split(writer, seen, importance)):
             continue
-        names = [unused_name(f"{each.name}.excess", taken) for each in (writer, reader)]
+        wanted = f"{writer.target}.bounded", f"{writer.name}.excess", f"{reader.name}.excess"
+        bounded, excess, share = names = [unused_name(each, taken) for each in wanted]
         taken.update(names)
-        clamped, side = _writers(writer, names[0], *split, seen)
-        replaced[writer] = [clamped, side]
-        replaced[reader] = _readers(reader, names[1], side.target, split[0], seen)
-        shapes[names[0]], shapes[names[1]] = (
-            (*shapes[writer.target][:2], len(split[0])),
-            shapes[reader.target],
-        )
+        chosen, bound = split
+        replaced[writer] = [
+            _excess(writer, excess, chosen, bound, seen),
+            _bounded(writer, bounded, bound, seen),
+        ]
+        finish = dataclasses.replace(reader.finish, residual=share)
+        replaced[reader] = [
+            _share(reader, share, excess, chosen, seen),
+            dataclasses.replace(reader, source=bounded, finish=finish),
+        ]
+        shapes[bounded], shapes[share] = shapes.pop(writer.target), shapes[reader.target]
+        shapes[excess] = *shapes[bounded][:2], len(chosen)
     layers = tuple(each for layer in graph.layers for each in replaced.get(layer, [layer]))
     return dataclasses.replace(graph, layers=layers, shapes=shapes) if replaced else graph
 
@@ -74,8 +80,8 @@ def _split(writer: Conv, seen: Observed, importance: Mapping[str, Vector]) -> tu
     return (np.sort(order[:count]), bound) if pays else None
 
 
-def _writers(writer: Conv, name: str, chosen: Indices, bound: float, seen: Observed) -> tuple[Conv, Conv]:
-    """Returns the clamped layer, and the one that computes its excess."""
+def _excess(writer: Conv, name: str, chosen: Indices, bound: float, seen: Observed) -> Conv:
+    """Returns the layer that computes `f(max(x, t)) - f(t)` for the chosen channels."""
     function, site = writer.finish.function, Argument(writer.target)
     assert function
     level = function(torch.tensor(bound, dtype=torch.float64)).item()
@@ -83,12 +89,7 @@ def _writers(writer: Conv, name: str, chosen: Indices, bound: float, seen: Obser
     seen.ends[Argument(name)] = (seen.ends[site][:, chosen] - bound).clip(min=0)
     seen.ends[name] = _results(beyond, seen.ends[Argument(name)])
     seen.headroom[name] = seen.headroom[Argument(name)] = seen.headroom[site][chosen]
-    seen.ends[site], seen.ends[writer.target] = (
-        seen.ends[site].clip(max=bound),
-        seen.ends[writer.target].copy(),
-    )
-    seen.ends[writer.target][:, chosen] = _results(function, seen.ends[site][:, chosen])
-    side = Conv(
+    return Conv(
         name=name,
         source=writer.source,
         target=name,
@@ -98,17 +99,30 @@ def _writers(writer: Conv, name: str, chosen: Indices, bound: float, seen: Obser
         finish=Finish(low=0, function=beyond),
         delicate=True,
     )
-    return dataclasses.replace(writer, finish=Finish(high=bound, function=function)), side
 
 
-def _readers(reader: Conv, name: str, excess: str, chosen: Indices, seen: Observed) -> list[Conv]:
-    """Returns the layer that weighs the excess, and the reader with that as its residual."""
+def _bounded(writer: Conv, target: str, bound: float, seen: Observed) -> Conv:
+    """Returns the layer that computes `f(min(x, t))`. It takes the writer's place in `seen`."""
+    function, site = writer.finish.function, Argument(writer.target)
+    assert function
+    arguments = seen.ends.pop(site)
+    seen.ends[Argument(target)] = clamped = arguments.clip(max=bound)
+    seen.ends[target] = np.where(
+        arguments[1] > bound, _results(function, clamped), seen.ends.pop(writer.target)
+    )
+    seen.headroom[target] = seen.headroom.pop(writer.target)
+    seen.headroom[Argument(target)] = seen.headroom.pop(site)
+    return dataclasses.replace(writer, target=target, finish=Finish(high=bound, function=function))
+
+
+def _share(reader: Conv, name: str, excess: str, chosen: Indices, seen: Observed) -> Conv:
+    """Returns the layer that applies the reader's weights to the excess, and adds the reader's residual."""
     weights, residual = reader.weights[..., chosen].contiguous(), reader.finish.residual
     terms = weights.numpy()[None] * seen.with_zero(excess)[:, None, None, None]
     ends = np.array([terms.min(0).sum((1, 2, 3)), terms.max(0).sum((1, 2, 3))])
     seen.ends[name] = ends + (seen.ends[residual] if residual else 0)
     seen.headroom[name] = np.ones(len(weights))
-    side = Conv(
+    return Conv(
         name=name,
         source=excess,
         target=name,
@@ -118,7 +132,6 @@ def _readers(reader: Conv, name: str, excess: str, chosen: Indices, seen: Observ
         finish=Finish(residual=residual),
         delicate=True,
     )
-    return [side, dataclasses.replace(reader, finish=dataclasses.replace(reader.finish, residual=name))]
 
 
 def _results(function: Function, arguments: Vector) -> Vector:
