@@ -103,9 +103,11 @@ class Net(abc.ABC):
             warn(problem, AgreementWarning)
 
     def _warn_of_saturation(self, x: object, codes: InputCodes) -> None:
-        # A saturated value has the code -128 or 127. Counting those is far quicker than `saturation`.
+        # A saturated value has the lowest or highest code. Counting those is far quicker than `saturation`.
         if all(
-            np.count_nonzero(array == -128) + np.count_nonzero(array == 127) <= SATURATION_LIMIT * array.size
+            np.count_nonzero(array == np.iinfo(array.dtype).min)
+            + np.count_nonzero(array == np.iinfo(array.dtype).max)
+            <= SATURATION_LIMIT * array.size
             for array in codes.values()
         ):
             return

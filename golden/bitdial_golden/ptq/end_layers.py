@@ -54,7 +54,7 @@ class EndLayers:
     def may_follow(self, conv: Conv) -> bool:
         """Returns whether the layer deserves a trial. A source's own codes were chosen for 8 bits alone."""
         is_end = conv.name in self._first or conv.name in self._last
-        return is_end and self.floor < 8 and not conv.depthwise and not conv.given
+        return is_end and self.floor < 8 and not (conv.depthwise or conv.delicate or conv.given)
 
     def can_bear(self, conv: Conv, weights: Weights, unseen: Patches) -> bool:
         """Returns whether these weights cost little at the floor. Rounding has not seen the patches."""

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from bitdial_spec.host.batches import Inputs
 
 from ..graph import Conv, Graph, QParams
+from ..graph.rows import Norm
 from .correction import correct
 from .end_layers import EndLayers
 from .matching import MATCHED_POSITIONS, match_outputs
@@ -56,7 +57,9 @@ def fitted_weights(
     streams = Streams(graph, qparams, weights, samples, options.bits)
     # In a detector's map of scores, nearly every position is background. A refit to the average position
     # lowers the few scores that matter, which at 8 bits does more harm than the errors that it removes.
-    maps = any(math.prod(graph.shapes[port.tensor][:2]) >= MAP_PIXELS for port in graph.boundary.outputs)
+    tokens = {layer.target for layer in graph.layers if isinstance(layer, Norm)}
+    outputs = {port.tensor for port in graph.boundary.outputs} & {layer.target for layer in graph.layers}
+    maps = any(math.prod(graph.shapes[name][:2]) >= MAP_PIXELS for name in outputs - tokens)
     ends = EndLayers(graph, samples, options)
 
     def choose(conv: Conv) -> Weights:
@@ -73,7 +76,7 @@ def fitted_weights(
 
     def fit(conv: Conv, widths: Sequence[int], patches: Patches) -> Weights:
         group = uses[conv.name]
-        fixed = bool(conv.given) or len(group) > 1
+        fixed = bool(conv.given) or conv.delicate or len(group) > 1
         targets = aims = refit(conv, patches, widths, keep_weights=fixed, keep_widest=maps)
         patches = patches.some(MATCHED_POSITIONS[-1])
         if covariance := pooled.pop(conv, None):
@@ -96,7 +99,8 @@ def fitted_weights(
 
 def patch_count(conv: Conv) -> int:
     taps = conv.weights[0].numel()
-    count = min(max(PATCHES_PER_TAP * taps, PATCHES[0]), PATCHES[-1])
+    # A delicate layer's inputs are zero at nearly every position.
+    count = PATCHES[-1] if conv.delicate else min(max(PATCHES_PER_TAP * taps, PATCHES[0]), PATCHES[-1])
     return max(min(count, PATCH_ELEMENTS // max(conv.groups * taps, 4 * len(conv.weights))), 1)
 
 

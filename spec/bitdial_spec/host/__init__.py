@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..layers import Shape
+from ..layers import Exp, Gather, Permute, Shape
 from ..model import QuantizedModel
 from ..model.boundary import Boundary, Input, Result
 from .arrays import input_values
@@ -41,22 +41,39 @@ def real_inputs(boundary: Boundary, shapes: Mapping[str, Shape], x: object) -> d
     }
 
 
-def encode_inputs(model: QuantizedModel, x: object) -> dict[str, NDArray[np.int8]]:
+def encode_inputs(model: QuantizedModel, x: object) -> dict[str, NDArray[Any]]:
     """Returns the codes of each input tensor, as (N, H, W, C). Ties round to even, and values saturate."""
     codes = {}
     for port, array in _by_input(model.boundary, x):
-        codes[port.tensor] = np.empty((len(array), *model.tensors[port.tensor].shape), np.int8)
+        tensor = model.tensors[port.tensor]
+        codes[port.tensor], limits = (
+            np.empty((len(array), *tensor.shape), tensor.dtype),
+            np.iinfo(tensor.dtype),
+        )
         for samples, unclamped in _unclamped_codes(model, port, array):
-            codes[port.tensor][samples] = np.clip(unclamped, -128, 127, out=unclamped)
+            codes[port.tensor][samples] = np.clip(unclamped, limits.min, limits.max, out=unclamped)
     return codes
 
 
 def saturation(model: QuantizedModel, x: object) -> dict[str, float]:
-    """Returns, by input name, the share of the values that lie outside the range of the input's codes."""
-    shares = {}
+    """Returns, by input name, the share of the values that lie outside the range of the input's codes.
+
+    An attention mask is left out, because it is meant to saturate.
+    """
+    shares, masks = {}, {layer.source for layer in model.layers if isinstance(layer, Exp)}
+    for layer in reversed(model.layers):
+        if layer.target in masks and isinstance(layer, Gather | Permute):
+            masks.update(layer.operands)
+        elif layer.target in masks and layer.finish and layer.finish.residual:
+            masks.add(layer.finish.residual.source)
     for port, array in _by_input(model.boundary, x):
+        if port.tensor in masks:
+            continue
+        limits = np.iinfo(model.tensors[port.tensor].dtype)
         pieces = (codes for _, codes in _unclamped_codes(model, port, array))
-        outside = sum(np.count_nonzero((codes < -129) | (codes > 128)) for codes in pieces)
+        outside = sum(
+            np.count_nonzero((codes < limits.min - 1) | (codes > limits.max + 1)) for codes in pieces
+        )
         shares[port.name] = float(outside / max(array.size, 1))
     return shares
 

@@ -19,6 +19,7 @@ import torch
 from ...graph import Conv, Graph
 from ..calibration import Statistics, work
 from ..gradients import measured_importance
+from ..masks import Masks
 from ..options import Options
 from ..precision import needs_row_unit, with_free_operands, with_int16
 from .ends import keep_integers_exact, leave_room_in_outputs
@@ -58,6 +59,10 @@ def _typed(graph: Graph, seen: Observed, options: Options) -> Graph:
     importance = measured_importance(graph, seen.samples)
     if options.equalize and (diverted := divert_excess(graph, seen, importance)) is not graph:
         graph, importance = diverted, measured_importance(diverted, seen.samples)
+    masks = Masks(graph)
+    for name in seen.whole:
+        if name in masks:  # It holds only zero and values that may saturate, so int8 loses nothing.
+            importance[name] *= 0
     graph, copied = with_int16(graph, seen.ranges(), importance)
     seen.add_copies(copied)
     return graph
