@@ -1,6 +1,6 @@
 """A neural-network accelerator for FPGAs whose weight width is a run-time dial.
 
-    model = bitdial.quantize(module_or_onnx_path, calibration)
+    model = bitdial.quantize(module_or_path, calibration)
     with bitdial.connect("sim") as device:
         y = device.load(model).run(x, bits=4)
 

@@ -71,6 +71,7 @@ class Model(QuantizedModel, frozen=True, kw_only=True):
         samples that it was made with, and a loaded one has only an estimate.
         """
         from bitdial_golden.data import import_graph
+        from bitdial_golden.frontend import cut
         from bitdial_golden.metrics.measuring import Samples, measure_profile
         from bitdial_golden.ptq.mixed_precision import add_profile
 
@@ -85,7 +86,9 @@ class Model(QuantizedModel, frozen=True, kw_only=True):
         if source is not None:
             reader = BatchReader(data)
             samples = Samples.of(
-                self, import_graph(source, reader), tuple(reader.arrays(self.boundary.arguments))
+                self,
+                import_graph(cut(source, self.boundary.cut or None), reader),
+                tuple(reader.arrays(self.boundary.arguments)),
             )
         if samples is not None:
             model = measure_profile(model, name, samples)
@@ -152,16 +155,21 @@ class Model(QuantizedModel, frozen=True, kw_only=True):
         return f"<Model of {inputs}: {weights:,} weights, prepared for {self.prepared} bits>"
 
 
-def quantize(source: Any, calibration: object = None, **options: Any) -> Model:
-    """Quantizes a `torch.nn.Module` or an ONNX file.
+def quantize(
+    source: Any, calibration: object = None, *, outputs: str | Iterable[str] | None = None, **options: Any
+) -> Model:
+    """Quantizes a PyTorch module or program, an ONNX model, a TFLite or `.pt2` file, or "timm:NAME".
 
     `calibration` is an array, a `Dataset` or an iterable of batches; a few hundred real inputs are enough.
-    The options are the fields of `bitdial_golden.ptq.options.Options`, such as `bits=(8, 4)`. It warns
-    of each prepared bit width that is degraded or has collapsed.
+    `outputs` names inner tensors at which to stop. The other options are the fields of
+    `bitdial_golden.ptq.options.Options`, such as `bits=(8, 4)`.
+
+    It warns of each prepared bit width that is degraded or has collapsed.
     """
+    from bitdial_golden.frontend import cut
     from bitdial_golden.ptq.quantize import quantize
 
-    model = Model.of(quantize(source, calibration, **options))
+    model = Model.of(quantize(cut(source, outputs), calibration, **options))
     warn_of_agreement(model)
     return model
 

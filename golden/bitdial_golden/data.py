@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from bitdial_spec.host.batches import BatchReader, Inputs
 
-from .frontend import Source, import_model
+from .frontend import Cut, Source, import_model
 from .graph import Graph
 from .ptq.calibration import graph_batch_size
 
@@ -19,11 +19,12 @@ def import_graph(source: Source | Graph, reader: BatchReader | None) -> Graph:
         return source
     if reader is None:
         return import_model(source)
-    if not isinstance(source, nn.Module):
+    module = source.source if isinstance(source, Cut) else source
+    if not isinstance(module, nn.Module):
         return import_model(source, reader.example(None))
     names = [
         parameter.name
-        for parameter in inspect.signature(source.forward).parameters.values()
+        for parameter in inspect.signature(module.forward).parameters.values()
         if parameter.default is parameter.empty and parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
     ]
     if names:

@@ -37,6 +37,8 @@ class MissingPackageError(BitdialError, ModuleNotFoundError):
                 f"Install bitdial on Python 3.{COCOTB_PYTHON[1]}: `make install` in a clone of bitdial "
                 "gets one if need be, and makes .venv/bin/bitdial"
             )
+        if package == "timm":
+            return 'this needs the package timm; `pip install ".[timm]"` in a clone of bitdial installs it'
         return (
             f"this needs the package {package}, which is not installed. The light install for a board's host "
             "only runs models on a board; `pip install .` in a clone of bitdial installs the rest"

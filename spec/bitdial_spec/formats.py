@@ -109,6 +109,9 @@ def _by_members(path: Path) -> Format | None:
     try:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
+            # In an archive that is cut short, zipfile finds the directory of another one inside it.
+            if min(each.header_offset for each in archive.infolist()):
+                return None
     except zipfile.BadZipFile, ValueError, NotImplementedError:
         return None
     found = (found for end, found in _MEMBERS.items() if any(name.endswith(end) for name in names))

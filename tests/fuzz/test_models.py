@@ -3,21 +3,26 @@ wrong model.
 """
 
 import contextlib
+import copy
 import json
 import math
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
+import torch
 from onnx import helper, numpy_helper
+from torch import nn
 
 import bitdial
 from bitdial_golden.frontend import import_model
 from bitdial_golden.frontend.onnx.operators import OPERATORS
 from bitdial_golden.graph.floating import predict
 from bitdial_spec.model import modelfile
+from support.tflite_files import KINDS, classifier
 
 GOOD = Path(__file__).parents[1] / "spec/version1.bitdial"
 NUMBERS = [-1, 0, 1, 2, 3, 7, 63, 127, 128, -129, 1 << 16, 1 << 31, 1 << 63, 1 << 70, -(1 << 40)]
@@ -144,15 +149,95 @@ def rewire(generator, contents):
     return model.SerializeToString()
 
 
+def runs(path):
+    """Returns whether a source model was imported and run, and not refused."""
+    with contextlib.suppress(bitdial.BitdialError):
+        graph = import_model(path)
+        if max(map(math.prod, graph.shapes.values())) <= RUNNABLE_ELEMENTS:
+            x = [np.ones((1, *port.shape)) for port in graph.boundary.arguments]
+            predict(graph, x)
+            if graph.qparams:
+                bitdial.quantize(graph).golden(x)
+            return True
+    return False
+
+
 @pytest.mark.parametrize("opset", [11, 17])
 def test_a_damaged_onnx_file_is_refused_or_runs(generator, damage, path, opset):
     """ONNX has no checksum, so damage may give another valid model."""
     contents, ran = small_onnx(opset), 0
     for turn in range(400):
         path.write_bytes(damage(contents) if turn % 2 else rewire(generator, contents))
-        with contextlib.suppress(bitdial.BitdialError):
-            graph = import_model(path)
-            if max(map(math.prod, graph.shapes.values())) <= RUNNABLE_ELEMENTS:
-                predict(graph, [np.ones((1, *port.shape)) for port in graph.boundary.inputs])
-                ran += 1
+        ran += runs(path)
+    assert ran > 10
+
+
+def miswire(generator, sketch):
+    """Returns a TFLite file that still parses, but has another operator, operand, option, shape or scale."""
+    sketch = copy.deepcopy(sketch)
+    for _ in range(generator.choice((1, 1, 2))):
+        operator, tensor = generator.choice(sketch.graph.operators), generator.choice(sketch.graph.tensors)
+        number = generator.choice([*NUMBERS[:11], (1 << 31) - 1])
+        match generator.randrange(8):
+            case 0 | 1:
+                code = sketch.model.operatorCodes[operator.opcodeIndex]
+                code.deprecatedBuiltinCode, code.builtinCode = 0, generator.choice(list(KINDS))
+            case 2:
+                ends = generator.choice((operator.inputs, operator.outputs, sketch.graph.inputs))
+                ends[generator.randrange(len(ends) + 1) :] = [
+                    generator.randrange(-1, len(sketch.graph.tensors))
+                ]
+            case 3 if tensor.shape:
+                tensor.shape[generator.randrange(len(tensor.shape))] = number
+            case 4:
+                tensor.type = generator.randrange(24)
+            case 5 if coding := tensor.quantization:
+                coding.scale = [generator.choice((0, -1, 1e-38, 1e38, math.nan, 0.5))] * generator.choice(
+                    (1, 2)
+                )
+                coding.zeroPoint = [number]
+            case 6 if tensor.buffer:
+                stored = sketch.model.buffers[tensor.buffer]
+                stored.data = np.resize(np.int32([number]).view(np.uint8), len(stored.data))
+            case _ if table := operator.builtinOptions:
+                name = generator.choice(sorted(name for name, old in vars(table).items() if old is not None))
+                setattr(
+                    table, name, number if name.startswith(("stride", "dilation", "filter")) else number % 7
+                )
+    return sketch.encode()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_a_damaged_tflite_file_is_refused_or_runs(generator, damage, path, dtype):
+    sketch, ran = classifier(), 0
+    if dtype == "int8":
+        sketch = sketch.quantized(
+            np.random.default_rng(0).normal(size=(2, 8, 9, 3)).astype(np.float32), dtype
+        )
+    contents = sketch.encode()
+    for turn in range(200):
+        path.write_bytes(damage(contents) if turn % 2 else miswire(generator, sketch))
+        ran += runs(path)
+    assert ran > 10
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_damaged_pt2_file_is_refused_or_runs(generator, damage, path):
+    layers = nn.Conv2d(1, 2, 2), nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(2, 2)
+    program = torch.export.export(nn.Sequential(*layers), (torch.ones(1, 1, 4, 4),))
+    torch.export.save(program, path := path.with_suffix(".pt2"))
+    contents, ran = path.read_bytes(), 0
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    described = [name for name in members if name.endswith(("model.json", "weights_config.json"))]
+    for turn in range(120):
+        if turn % 3:
+            description = json.loads(members[chosen := generator.choice(described)])
+            alter(generator, description, {"unused": np.zeros(1)})
+            with zipfile.ZipFile(path, "w") as archive:
+                for name, member in (members | {chosen: json.dumps(description)}).items():
+                    archive.writestr(name, member)
+        else:
+            path.write_bytes(damage(contents))
+        ran += runs(path)
     assert ran > 10

@@ -1,8 +1,10 @@
 """Opens the float model and the data that a command names. Commands import this late, to start quickly."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from msgspec import structs
 
 from bitdial_spec.host.operations import Array
 from bitdial_spec.model import QuantizedModel
@@ -18,33 +20,40 @@ if TYPE_CHECKING:
 
 
 def open_graph(
-    onnx: Path | None,
+    source: Path | None,
     module: str | None,
     weights: Path | None,
     shapes: Sequence[tuple[int, ...]],
     data: Sequence[str] = (),
-    images: ImageOptions | None = None,
+    pictures: Mapping[str, Any] | None = None,
+    outputs: Sequence[str] = (),
 ) -> Graph:
-    """Returns the float graph, after checking that `images` suits it.
+    """Returns the float graph, with its preprocessing in its boundary.
 
+    `pictures` holds the fields of `ImageOptions` that the user gave. They replace a hub model's own.
     If a module is given without `shapes`, they are taken from the first file of `data`.
     """
+    from bitdial_golden.frontend import with_boundary
+
     from .model_source import import_source, read_source
 
     if module and data and not shapes:
-        shapes = sample_shapes(data[0], pictures=images is not None)
-    graph = import_source(read_source(onnx, module, weights), shapes)
-    if images:
-        Preprocessor.of(graph.boundary.arguments, images)
-    return graph
+        shapes = sample_shapes(data[0], pictures=bool(pictures))
+    graph = import_source(read_source(source, module, weights), shapes, outputs)
+    if not pictures:
+        return graph
+    images = structs.replace(graph.boundary.images or ImageOptions(), **pictures)
+    Preprocessor.of(graph.boundary.arguments, images)
+    return with_boundary(graph, images=images)
 
 
 def open_float(
-    model: QuantizedModel, onnx: Path | None, module: str | None, weights: Path | None
+    model: QuantizedModel, source: Path | None, module: str | None, weights: Path | None
 ) -> Graph | None:
     """Returns the float model to compare a quantized one with, or None if none is named."""
     shapes = [port.shape for port in model.boundary.arguments]
-    return open_graph(onnx, module, weights, shapes) if onnx or module or weights else None
+    named = source or module or weights
+    return open_graph(source, module, weights, shapes, outputs=model.boundary.cut) if named else None
 
 
 def open_labelled(

@@ -1,4 +1,4 @@
-"""Reads the float model that a command line names: an ONNX file, or Python code that makes a module."""
+"""Reads the float model that a command line names: a file, a timm model, or code that makes a module."""
 
 import functools
 import importlib
@@ -12,39 +12,35 @@ from typing import Any
 import numpy as np
 import torch
 
-from bitdial_golden.frontend import import_model
+from bitdial_golden.frontend import cut, import_model
 from bitdial_golden.graph import Graph
 from bitdial_spec.errors import BitdialError
 
-CHECKPOINT_SUFFIXES = (".pt", ".pth", ".pt2", ".ckpt", ".bin", ".pkl", ".safetensors")
 
-
-def read_source(onnx: Path | None, module: str | None, weights: Path | None) -> Path | torch.nn.Module:
-    if (onnx is None) == (module is None):
-        raise BitdialError("name either an ONNX file, or a PyTorch model with --module FILE.py:NAME")
-    if onnx and onnx.suffix.lower() in CHECKPOINT_SUFFIXES:
+def read_source(source: Path | None, module: str | None, weights: Path | None) -> Path | torch.nn.Module:
+    if (source is None) == (module is None):
         raise BitdialError(
-            f"{onnx} is a checkpoint, whose code is never run; give --module FILE.py:NAME --weights {onnx}, "
-            "or export the model to ONNX"
+            "name either a model (an ONNX, TFLite or .pt2 file, or timm:NAME), or --module FILE.py:NAME"
         )
-    if onnx:
+    if source:
         if weights:
-            raise BitdialError("--weights goes with --module; an ONNX file has its own")
-        return onnx
+            raise BitdialError(f"--weights goes with --module; {source} has its own")
+        return source
     network = make_module(str(module))
     if weights:
         load_weights(network, weights)
     return network
 
 
-def import_source(source: Path | torch.nn.Module, shapes: Sequence[tuple[int, ...]]) -> Graph:
-    """Returns the float graph.
+def import_source(source: Any, shapes: Sequence[tuple[int, ...]], outputs: Sequence[str] = ()) -> Graph:
+    """Returns the float graph, up to any `outputs`.
 
-    `shapes` has one sample's shape for each input. It may be empty for an ONNX file that states them.
+    `shapes` has one sample's shape for each input. It may be empty for a model that states them.
     """
-    if not shapes and not isinstance(source, Path):
+    if not shapes and isinstance(source, torch.nn.Module):
         raise BitdialError("a PyTorch model needs the shape of one sample, as in --input-shape 3,224,224")
-    return import_model(source, tuple(np.zeros((1, *shape), np.float32) for shape in shapes) or None)
+    example = tuple(np.zeros((1, *shape), np.float32) for shape in shapes)
+    return import_model(cut(source, outputs or None), example or None)
 
 
 def make_module(reference: str) -> torch.nn.Module:

@@ -108,12 +108,12 @@ model_output_option = click.option(
 evaluation_options = combined(
     labels_option,
     classes_option,
-    click.option("--float", "onnx", type=PATH, metavar="ONNX_FILE", help="The float model to compare with."),
+    click.option("--float", "source", type=PATH, metavar="SOURCE", help="The float model to compare with."),
     module_options,
     limit_option,
 )
 source_options = combined(
-    click.argument("onnx", metavar="[ONNX_FILE]", type=PATH, required=False),
+    click.argument("source", metavar="[SOURCE]", type=PATH, required=False),
     module_options,
     click.option(
         "--input-shape",
@@ -121,6 +121,13 @@ source_options = combined(
         type=NumberList(click.IntRange(1, 1 << 24)),
         multiple=True,
         help="One sample's shape, for each input whose model does not state it.",
+    ),
+    click.option(
+        "--outputs",
+        metavar="NAME[,NAME...]",
+        multiple=True,
+        callback=lambda _, __, lists: tuple(name for names in lists for name in names.split(",")),
+        help="Stop at these inner tensors or submodules, and return them.",
     ),
 )
 board_options = combined(

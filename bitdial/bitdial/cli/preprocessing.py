@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .options import NumberList, combined
+from .options import NumberList, combined, one_of
 
 if TYPE_CHECKING:
     from bitdial_spec.model.boundary import ImageOptions
@@ -16,6 +16,12 @@ IMAGENET: dict[str, Any] = {"divisor": 255.0, "mean": (0.485, 0.456, 0.406), "st
 _options = combined(
     click.option(
         "--resize", type=int, metavar="N", help="Pictures: scale the short side to N and crop the centre."
+    ),
+    click.option("--squash", is_flag=True, help="Pictures: --resize scales both sides to N."),
+    click.option(
+        "--interpolation",
+        type=one_of("bilinear", "bicubic"),
+        help="Pictures: how to scale; bilinear unless given.",
     ),
     click.option(
         "--divisor",
@@ -34,22 +40,24 @@ _options = combined(
 
 
 def image_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds these options to a command, and passes them on as `images`, or None if none was used."""
+    """Adds these options to a command, and passes on those that were used as `pictures`."""
 
     @_options
     @functools.wraps(function)
     def command(*, imagenet: bool, **options: Any) -> Any:
-        from bitdial_spec.model.boundary import ImageOptions
-
-        values = {name: options.pop(name) for name in ("resize", "divisor", "mean", "std", "bgr")}
+        values = {
+            name: options.pop(name)
+            for name in ("resize", "squash", "interpolation", "divisor", "mean", "std", "bgr")
+        }
         given = {name: value for name, value in values.items() if value is not None and value is not False}
-        given = IMAGENET | given if imagenet else given
-        return function(images=ImageOptions(**given) if given else None, **options)
+        return function(pictures=IMAGENET | given if imagenet else given, **options)
 
     return command
 
 
 def describe(images: ImageOptions) -> str:
     mean, std = (",".join(f"{value:g}" for value in values) for values in (images.mean, images.std))
-    fitting = f"short side to {images.resize}, centre crop" if images.resize else "stretched to fit"
+    sides = "both sides" if images.squash else "short side"
+    fitting = f"{sides} to {images.resize}, centre crop" if images.resize else "stretched to fit"
+    fitting += ", bicubic" * (images.interpolation == "bicubic")
     return f"{fitting}, {'BGR' if images.bgr else 'RGB'}, (pixel / {images.divisor:g} - {mean}) / {std}"

@@ -95,6 +95,8 @@ class Preprocessor:
         if resize := self.options.resize:
             # Find the crop in the original picture, so that a long, thin one is never enlarged as a whole.
             scaled = [side * resize // min(picture.size) for side in picture.size]
+            if self.options.squash:
+                scaled = [side * resize // max(self.size) for side in self.size]
             corner = [round((side - kept) / 2) for side, kept in zip(scaled, self.size, strict=True)]
             left, top, right, bottom = (
                 (corner[axis] + far * self.size[axis]) * picture.size[axis] / scaled[axis]
@@ -102,7 +104,9 @@ class Preprocessor:
                 for axis in (0, 1)
             )
             box = left, top, right, bottom
-        return np.asarray(picture.resize(self.size, Image.Resampling.BILINEAR, box))
+        return np.asarray(
+            picture.resize(self.size, Image.Resampling[self.options.interpolation.upper()], box)
+        )
 
     def _normalised(self, pixels: Any) -> NDArray[np.float32]:
         options = self.options
@@ -123,6 +127,10 @@ class Preprocessor:
                 raise BitdialError(
                     f"{name} must be finite{'' if name == 'mean' else ' and above 0'}, not {values}"
                 )
+        if options.interpolation not in ("bilinear", "bicubic"):
+            raise BitdialError(
+                f"interpolation must be 'bilinear' or 'bicubic', not {options.interpolation!r}"
+            )
         if options.resize is not None and not max(self.size) <= options.resize <= MAX_RESIZE:
             raise BitdialError(
                 f"resize must be from the input's {max(self.size)} to {MAX_RESIZE}, not {options.resize}"

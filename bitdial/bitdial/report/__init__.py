@@ -45,7 +45,7 @@ def write_report(
     if source is not None:
         from ..cli.model_source import import_source
 
-        graph = import_source(source, [port.shape for port in model.boundary.arguments])
+        graph = import_source(source, [port.shape for port in model.boundary.arguments], model.boundary.cut)
     if isinstance(bits, str | Mapping) or not isinstance(bits, Iterable | None):
         bits = [bits]
     figures = gather(

@@ -69,8 +69,9 @@ def _counted(group: Sequence[Refusal]) -> str:
 def _stops(network: Network, refused: Collection[Node]) -> list[str]:
     """Returns the names of the last tensors that follow a layer and depend on nothing that is refused."""
     results = [terminal.value for terminal in network.outputs if isinstance(terminal.value, Node)]
-    names = {node: name for name, node in reversed(network.tensors.items())}
-    nodes, spoiled, useful = ancestors(results), set(refused), set()
+    names = {node: name for name, node in reversed(list(network.tensors.items()))}
+    nodes, spoiled = ancestors(results), set(refused)
+    useful: set[Node] = set()
     for node in nodes:
         if spoiled.intersection(node.variables):
             spoiled.add(node)

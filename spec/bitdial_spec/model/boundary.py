@@ -1,5 +1,7 @@
 """How the user's arrays map to the core's tensors and back, as plain data."""
 
+from typing import Literal
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -66,6 +68,9 @@ class ImageOptions(Record, frozen=True, kw_only=True):
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     bgr: bool = False
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    squash: bool = False
+    """Whether `resize` applies to both sides of a picture, which changes its proportions."""
 
 
 class Prelude(Record, frozen=True, kw_only=True):
@@ -95,6 +100,10 @@ class Boundary(Record, frozen=True, kw_only=True):
     """The constant operands of those steps."""
     images: ImageOptions | None = None
     prelude: Prelude | None = None
+    cut: tuple[str, ...] = ()
+    """The names at which the source model was cut, if it was. A float model is compared up to them."""
+    classes: tuple[str, ...] = ()
+    """A classifier's names for its classes, if its source has them."""
 
     @property
     def arguments(self) -> tuple[Input, ...]:

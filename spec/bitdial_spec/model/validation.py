@@ -24,6 +24,7 @@ from ..limits import MAX_LAYERS, MAX_NODES, MAX_TENSOR_ELEMENTS, MAX_WEIGHTS, ch
 from . import QuantizedModel, check_width
 from .boundary import Boundary, Input, Prelude, Step
 from .cascades import MAX_CASCADES, MAX_EXITS, check_cascade, check_head
+from .classifier import class_count
 
 
 def validate(model: QuantizedModel) -> None:
@@ -49,6 +50,8 @@ def validate(model: QuantizedModel) -> None:
     if model.boundary.prelude:
         _check_prelude(model.boundary.prelude, model.boundary.inputs)
     _check_postprocessing(model.boundary, model.tensors)
+    if names := model.boundary.classes:
+        require(len(names) == class_count(model.boundary), "the classes' names do not match the scores")
     _check_measurements(model)
     _check_cascades(model)
 

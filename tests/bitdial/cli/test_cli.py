@@ -175,7 +175,7 @@ def test_a_warning_is_one_line(cli):
         ("run net.bitdial x.npy -o y.txt", 1, ".npy or .npz"),
         ("run net.bitdial x.npy -o absent/y.npy", 1, "folder is missing"),
         ("eval net.bitdial x.npy --labels net.py", 1, "a table labels pictures"),
-        ("quantize -o m", 1, "either an ONNX file"),
+        ("quantize -o m", 1, "either a model"),
         ("quantize pickled.pt -o m", 1, "never run"),
         ("quantize --module net.py:make --weights pickled.pt -o m", 1, "state_dict"),
         ("quantize --module net.py:absent -o m", 1, "does not define absent"),

@@ -232,7 +232,7 @@ def test_a_name_that_is_not_text(path):
 
 
 def test_files_that_are_not_models(path):
-    assert "No such file" in refusal(path)
+    assert "no file" in refusal(path)
     whole = write(path, [node("Conv", ["x", "w"], ["y"])], [1, 2, 4, 5], **W).read_bytes()
     for content in (b"", b"PK\x03\x04 a zip archive", whole[: len(whole) // 2]):
         path.write_bytes(content)

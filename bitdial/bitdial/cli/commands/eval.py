@@ -22,7 +22,7 @@ def command(
     bits: str | None,
     labels_file: str | None,
     classes_file: Path | None,
-    onnx: Path | None,
+    source: Path | None,
     module: str | None,
     weights: Path | None,
     target: str,
@@ -44,7 +44,7 @@ def command(
 
     from bitdial.evaluate.accuracy import evaluate
 
-    graph = open_float(model, onnx, module, weights)
+    graph = open_float(model, source, module, weights)
     with connect(target, config) as device:
         result = evaluate(device, model, samples, widths, labels=labels, graph=graph)
 
@@ -62,13 +62,13 @@ def command(
     ]
     if result.float_accuracy is not None:
         rows.insert(0, ("float", None, result.float_accuracy, None, None, None, ""))
-    source = "the cost model's estimates" if result.estimated else "the core's counters"
+    origin = "the cost model's estimates" if result.estimated else "the core's counters"
     lines = [
         *table(["bits", "prepared", "accuracy", "agreement", "cycles", "weight bytes", ""], rows),
         "",
         f"{samples.count:,} samples{', without labels' if labels is None else ''}. "
         f"Agreement ({result.measure}) is with "
         + ("the float model." if graph else "8 bits; --float or --module compares with the float model."),
-        f"Cycles and weight bytes are {source}, for one sample.",
+        f"Cycles and weight bytes are {origin}, for one sample.",
     ]
     return Report(dataclasses.asdict(result), lines)

@@ -24,7 +24,6 @@ from ..saving import save
 
 if TYPE_CHECKING:
     from bitdial_golden.training.loop import TrainingResult
-    from bitdial_spec.model.boundary import ImageOptions
 
 
 @click.command("finetune")
@@ -75,10 +74,11 @@ if TYPE_CHECKING:
 )
 @reports
 def command(
-    onnx: Path | None,
+    source: Path | None,
     module: str | None,
     weights: Path | None,
     shapes: tuple[tuple[int, ...], ...],
+    outputs: tuple[str, ...],
     data: tuple[str, ...],
     labels_file: str | None,
     validation: tuple[str, ...],
@@ -86,12 +86,12 @@ def command(
     limit: int | None,
     output: Path,
     checkpoint: Path | None,
-    images: ImageOptions | None,
+    pictures: dict[str, Any],
     batch: int,
     **options: Any,
 ) -> Report:
     """Train a model so that it keeps its accuracy at narrow widths."""
-    check_output(output, onnx, weights, module, labels_file, classes_file, *data, *validation)
+    check_output(output, source, weights, module, labels_file, classes_file, *data, *validation)
     if checkpoint and checkpoint.resolve() == output.resolve():
         raise BitdialError("the checkpoint and the output must be different files")
 
@@ -102,7 +102,8 @@ def command(
     from ..inputs import open_graph, open_labelled
     from ..loader import FileLoader
 
-    graph, chosen = open_graph(onnx, module, weights, shapes, data, images), given(options)
+    graph, chosen = open_graph(source, module, weights, shapes, data, pictures, outputs), given(options)
+    images = graph.boundary.images
     samples, labels = open_labelled(graph, data, images, limit, labels_file, classes_file)
     if validation:
         require_classes(graph.boundary)
@@ -113,7 +114,7 @@ def command(
     )
     if result.rank:  # Under torchrun, the first process writes and reports.
         raise click.exceptions.Exit
-    saved = save(Model.of(result.model).with_images(images), output)
+    saved = save(Model.of(result.model), output)
     if not saved.failure:
         warn_of_agreement(result.model)
     return _report(result, saved, samples.count, labels is not None)

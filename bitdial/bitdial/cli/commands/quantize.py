@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -18,9 +18,6 @@ from ..options import (
 from ..output import Report, reports, table
 from ..preprocessing import image_options
 from ..saving import save
-
-if TYPE_CHECKING:
-    from bitdial_spec.model.boundary import ImageOptions
 
 RANGE_METHOD = one_of("minmax", "mse")
 
@@ -59,22 +56,23 @@ RANGE_METHOD = one_of("minmax", "mse")
 @config_option
 @reports
 def command(
-    onnx: Path | None,
+    source: Path | None,
     module: str | None,
     weights: Path | None,
     shapes: tuple[tuple[int, ...], ...],
+    outputs: tuple[str, ...],
     calibration: tuple[str, ...],
     limit: int | None,
     output: Path,
-    images: ImageOptions | None,
+    pictures: dict[str, Any],
     profiles: tuple[str, ...],
     config: str | None,
     **options: Any,
 ) -> Report:
-    """Quantize an ONNX file or a PyTorch model."""
+    """Quantize an ONNX, TFLite or .pt2 file, timm:NAME, or a PyTorch module."""
     from bitdial_spec.config import resolve_config
 
-    check_output(output, onnx, weights, module, *calibration)
+    check_output(output, source, weights, module, *calibration)
     budgets, resolved = dict(map(_budget, profiles)), resolve_config(config or "reference")
 
     from bitdial import quantize
@@ -84,10 +82,11 @@ def command(
 
     from ..inputs import open_graph
 
-    graph = open_graph(onnx, module, weights, shapes, calibration, images)
+    graph = open_graph(source, module, weights, shapes, calibration, pictures, outputs)
+    images = graph.boundary.images
     samples = Samples(calibration, graph.boundary.arguments, images, limit) if calibration else None
     with ignoring_agreement():
-        model = quantize(graph, samples, **given(options)).with_images(images)
+        model = quantize(graph, samples, **given(options))
         for name, (amount, relative) in budgets.items():
             cycles = amount * model.estimate_cycles(8, resolved) if relative else amount
             model = model.with_profile(name, cycles, resolved)

@@ -32,7 +32,7 @@ def command(
     bits: str | None,
     labels_file: str | None,
     classes_file: Path | None,
-    onnx: Path | None,
+    source: Path | None,
     module: str | None,
     weights: Path | None,
     limit: int | None,
@@ -41,8 +41,10 @@ def command(
     costs: Path | None,
 ) -> Report:
     """Write a page of charts: accuracy, cycles, estimated energy and weights."""
-    check_output(output, model_file, labels_file, classes_file, onnx, module, weights, config, costs, *inputs)
-    if not inputs and (labels_file or classes_file or onnx or module or weights or limit):
+    check_output(
+        output, model_file, labels_file, classes_file, source, module, weights, config, costs, *inputs
+    )
+    if not inputs and (labels_file or classes_file or source or module or weights or limit):
         raise BitdialError("labels, a float model and --limit need samples; name them after the model")
 
     from bitdial import load
@@ -65,7 +67,7 @@ def command(
         choices=parse_bits_list(bits) if bits else None,
         samples=samples,
         labels=labels,
-        graph=open_float(model, onnx, module, weights),
+        graph=open_float(model, source, module, weights),
         target=target,
         config=config,
         costs=prices,

@@ -68,7 +68,7 @@ def command(
         check_target(output, len(model.boundary.results))
         check_output(output, model_file, *inputs)
     classes = class_count(model.boundary)
-    names = read_class_names(classes_file, classes) if classes_file else []
+    names = read_class_names(classes_file, classes) if classes_file else list(model.boundary.classes)
     samples = Samples(inputs, model.boundary.arguments, model.boundary.images, limit)
     with connect(target, config) as device:
         run = run_batches(device, device.load(model, force=force), samples, width, check=check)

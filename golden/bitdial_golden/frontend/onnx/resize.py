@@ -57,7 +57,7 @@ def resize(call: OnnxCall) -> Node:
             positions = positions.clip(0, size - 1)
         else:
             positions = SOURCE_POSITIONS[origin](np.arange(outputs, dtype=np.float32), scale, size, outputs)
-        stretch = max(1 / scale, 1) if antialias else 1
+        stretch = max(1 / float(scale), 1) if antialias else 1
         if mode == "nearest":
             x = take(x, rounding(positions, scale).clip(0, size - 1), axis)
         elif mode == "linear" and stretch == 1:

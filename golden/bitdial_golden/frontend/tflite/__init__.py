@@ -1,0 +1,1 @@
+"""The front end for TFLite files, which it reads with the `tflite` schema package."""
