@@ -202,7 +202,7 @@ def miswire(generator, sketch):
             case _ if table := operator.builtinOptions:
                 name = generator.choice(sorted(name for name, old in vars(table).items() if old is not None))
                 setattr(
-                    table, name, number if name.startswith(("stride", "dilation", "filter")) else number % 7
+                    table, name, number if name.startswith(("stride", "dilation", "filter")) else number % 2
                 )
     return sketch.encode()
 

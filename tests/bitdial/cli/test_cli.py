@@ -6,9 +6,11 @@ import warnings
 
 import numpy as np
 import pytest
+import timm
 import torch
 from msgspec.structs import replace
 from PIL import Image
+from safetensors.torch import save_file
 
 import bitdial
 from bitdial.cli import main
@@ -176,6 +178,9 @@ def test_a_warning_is_one_line(cli):
         ("run net.bitdial x.npy -o absent/y.npy", 1, "folder is missing"),
         ("eval net.bitdial x.npy --labels net.py", 1, "a table labels pictures"),
         ("quantize -o m", 1, "either a model"),
+        ("run net.bitdial x.npy --classes absent.txt", 1, "there is no file absent.txt"),
+        ("quantize timm:resnet81 -o m", 1, "the nearest names are resnet"),
+        (f"quantize {SOURCE} --calibration x.npy --outputs 9 -o m", 1, "no module or node called '9'"),
         ("quantize pickled.pt -o m", 1, "never run"),
         ("quantize --module net.py:make --weights pickled.pt -o m", 1, "state_dict"),
         ("quantize --module net.py:absent -o m", 1, "does not define absent"),
@@ -203,6 +208,36 @@ def test_light_commands_stay_light(folder, line, absent):
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True, timeout=600)
     imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
     assert done.stdout and "click" in imported and absent not in imported
+
+
+def test_a_model_that_was_cut_is_compared_up_to_the_cut(cli):
+    cli(f"quantize {SOURCE} --calibration x.npy --outputs 1,3 -o cut.bitdial")
+    assert [each.shape for each in bitdial.load("cut.bitdial").boundary.results] == [
+        (1, 8, 6, 6),
+        (1, 16, 4, 4),
+    ]
+    assert cli(f"eval cut.bitdial x.npy {SOURCE} --bits 8 --json")[0]["widths"][0]["agreement"] > 0.9
+
+
+@pytest.mark.parametrize("mode", ["center", "squash"])
+def test_a_timm_model_brings_its_preprocessing_and_its_classes(cli, folder, mode):
+    home, network = folder / mode, timm.create_model("test_resnet", num_classes=3)
+    home.mkdir()
+    settings = {"input_size": [3, 32, 32], "crop_pct": 0.8, "crop_mode": mode, "interpolation": "bicubic"}
+    settings |= {"mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6]}
+    description = {"architecture": "test_resnet", "num_classes": 3, "label_names": ["ant", "bee", "cat"]}
+    (home / "config.json").write_text(json.dumps(description | {"pretrained_cfg": settings}))
+    save_file(network.state_dict(), home / "model.safetensors")
+    cli(f"quantize timm:local-dir:{mode} --calibration photos --limit 8 --bits 8 -o hub.bitdial")
+
+    photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (10, 15, 3), np.uint8)).resize(
+        (150, 100)
+    )
+    photo.save("photo.png")
+    expected = timm.data.create_transform(**settings | {"input_size": (3, 32, 32)})(photo)
+    np.testing.assert_allclose(bitdial.load("hub.bitdial").read_pictures("photo.png")[0], expected, atol=0.02)
+    (prediction,) = cli("run hub.bitdial photo.png --device golden --force --json")[0]["predictions"]
+    assert sorted(prediction["classes"]) == ["ant", "bee", "cat"]
 
 
 def test_doctor_names_what_is_missing(cli, monkeypatch):

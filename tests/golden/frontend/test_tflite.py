@@ -86,6 +86,33 @@ def one_hot(s):
     s("ONE_HOT", best, 4, 2.0, -1.0, table=options("OneHot", axis=1))
 
 
+def layer_norm(s, x, corrected):
+    """Spells it out as Keras does. Its newer releases correct the variance."""
+
+    def mean(x):
+        return s("MEAN", x, [-1], table=options("Reducer", keepDims=True))
+
+    middle = mean(x)
+    variance = mean(s("SQUARED_DIFFERENCE", x, middle))
+    if corrected:
+        variance = s("SUB", variance, s("SQUARE", mean(s("SUB", x, middle))))
+    gain = s("MUL", s("RSQRT", s("ADD", variance, 1e-3)), normal(4))
+    return s("ADD", s("MUL", x, gain), s("SUB", normal(4), s("MUL", middle, gain)))
+
+
+def transformer(s):
+    def dense(x):
+        return s(
+            "FULLY_CONNECTED", x, normal(4, 4) / 2, None, table=options("FullyConnected", keepNumDims=True)
+        )
+
+    x = layer_norm(s, dense(s("RESHAPE", "x", [1, 48, 4])), corrected=True)
+    scores = s("BATCH_MATMUL", dense(x), dense(x), table=options("BatchMatMul", adjY=True))
+    weights = s("SOFTMAX", scores, table=options("Softmax", beta=0.5))
+    x = s("BATCH_MATMUL", weights, dense(x), table=options("BatchMatMul"))
+    dense(s("GELU", dense(layer_norm(s, x, corrected=False)), table=options("Gelu")))
+
+
 COMPARISONS = {
     "GREATER": -1.0,
     "LESS": 1.0,
@@ -232,6 +259,17 @@ OTHERS = {
         table=options("FullyConnected"),
     ),
     "computed shape": computed_shape,
+    "transformer": transformer,
+    "inner resize": lambda s: s(
+        "MEAN",
+        s(
+            "MAX_POOL_2D",
+            s("RESIZE_BILINEAR", "x", [9, 11], table=options("ResizeBilinear")),
+            table=strides("Pool2D", filterHeight=2, filterWidth=2),
+        ),
+        [1],
+        table=options("Reducer"),
+    ),
     "logic": logic,
     "best rows": best_rows,
     "one hot": one_hot,
@@ -268,7 +306,11 @@ def test_float(path, name):
 def test_every_operator_has_a_case():
     sketches = [classifier(), *map(sketch, (LAYERS | OTHERS).values())]
     tried = {KINDS[code.builtinCode] for each in sketches for code in each.model.operatorCodes}
-    assert set(OPERATORS) - tried == {"QUANTIZE", "DENSIFY"}  # These have their own tests.
+    assert set(OPERATORS) - tried == {
+        "QUANTIZE",
+        "DENSIFY",
+        "EMBEDDING_LOOKUP",
+    }  # These have their own tests.
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
@@ -345,6 +387,19 @@ def test_sparse_weights(path):
         [0, 1, 2], [1], [schema.DimensionMetadataT(*each) for each in levels]
     )
     assert_same(s.save(path), normal(3, *MAP[1:]))
+
+
+def test_spelled_out_layer_norms_and_attention_become_the_core_s_layers(path):
+    kinds = [type(layer).__name__ for layer in import_model(sketch(transformer).save(path)).layers]
+    assert (kinds.count("Norm"), kinds.count("MatMul"), kinds.count("Exp")) == (2, 2, 1)
+
+
+@pytest.mark.parametrize("kind", ["GATHER", "EMBEDDING_LOOKUP"])
+def test_embeddings(path, kind):
+    s, table = Sketch((1, 5), "int32"), normal(300, 4)
+    operands = (table, "x") if kind == "GATHER" else (s("RESHAPE", "x", [5], types=["int32"]), table)
+    s("FULLY_CONNECTED", s(kind, *operands), normal(3, 20), None, table=options("FullyConnected"))
+    assert_same(s.save(path), RNG.integers(0, 300, (3, 5), np.int32))
 
 
 def test_a_built_in_batch_size(path):
@@ -452,7 +507,7 @@ def test_limits_and_truncation(path):
 def test_mlperf_tiny_matches_litert_on_the_rtl(data):
     paths = sorted(data.glob("models/mlperf_tiny/*.tflite"))
     assert len(paths) == 4
-    with bitdial.connect("sim", config="reference") as device:
+    with bitdial.connect("sim", config="tiny") as device:
         for path in paths:
             model = bitdial.quantize(path)
             x = RNG.integers(-60, 60, (2, *model.boundary.inputs[0].shape), np.int8)

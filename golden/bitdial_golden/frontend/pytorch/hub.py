@@ -16,6 +16,9 @@ from .tracing import first_line
 
 log = logging.getLogger(__name__)
 
+MAX_WAIT = 600
+"""In seconds, for the hub's answer about a file. Far longer limits overflow in its client."""
+
 
 class HubModel(NamedTuple):
     module: nn.Module
@@ -45,11 +48,13 @@ def load_timm(name: str) -> HubModel:
     """Returns the model, whose weights timm downloads and caches. It reads only tensors from them."""
     require_modules("timm")
     import timm
+    from huggingface_hub import constants
 
     if ":" not in name and not timm.is_model(name):
         alike = difflib.get_close_matches(name.partition(".")[0], timm.list_models())
         offer = f"; the nearest names are {', '.join(alike)}" if alike else "; timm.list_models() names them"
         raise BitdialError(f"timm has no model called {name!r:.100}{offer}")
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, MAX_WAIT)
     try:
         module = timm.create_model(name, pretrained=True)
     except Exception as error:  # The hub's client and timm fail in many ways.

@@ -9,6 +9,7 @@ import tflite
 from ..ir import Node, Unsupported, axis_of, concat, constant, reshape, take, transpose
 from ..lower.views import ramp
 from ..ops import movement
+from ..ops.indexing import gather
 from . import spatial
 from .call import Converter, TfliteCall
 
@@ -94,8 +95,8 @@ def _gather(call: TfliteCall) -> Any:
     x, indices = call[0], call[1]
     axis, shared = axis_of(x, call.option("Axis")), call.option("BatchDims")
     shared += indices.ndim * (shared < 0)
-    if not isinstance(indices, Node) and math.prod(indices.shape[:shared]) == 1:
-        return take(x, indices.reshape(indices.shape[shared:]), axis)
+    if not (isinstance(x, Node) and isinstance(indices, Node)) and math.prod(indices.shape[:shared]) == 1:
+        return gather(x, reshape(indices, indices.shape[shared:]), axis)
     # The indices differ from sample to sample, as when boxes are chosen by their scores.
     outer, inner = x.shape[:axis], x.shape[axis + 1 :]
     laid = reshape(indices, (*outer[:shared], *[1] * (axis - shared), -1, *[1] * len(inner)))
@@ -147,6 +148,7 @@ OPERATORS: dict[str, Converter] = {
     "TILE": lambda c: movement.tile(c[0], c.numbers(1, "repeats")),
     "BROADCAST_TO": lambda c: movement.expand(c[0], c.for_one_sample(c.numbers(1, "shape"))),
     "GATHER": _gather,
+    "EMBEDDING_LOOKUP": lambda c: gather(c[1], c[0], 0),
     "GATHER_ND": _gather_nd,
     "DYNAMIC_UPDATE_SLICE": _update_slice,
     "DEPTH_TO_SPACE": _blocks(movement.depth_to_space),

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tflite
 
-from ..ir import Node, Unsupported, along, check_size, constant, reshape
+from ..ir import Node, Unsupported, affine_form, along, check_size, constant, reshape
 from ..ops import activations, functions, movement, quantized
 from ..ops.activations import apply, clamp
 from ..ops.quantized import Coded, Coding
@@ -85,6 +85,20 @@ def _reduce(reduction: Callable[[Any, list[int], bool], Any]) -> Converter:
         return reduction(call[0], call.numbers(1, "axes"), bool(call.option("KeepDims")))
 
     return convert
+
+
+def _mean(x: Any, axes: list[int], keep: bool) -> Any:
+    """Returns a mean, or zeros for that of `x - mean(x)`.
+
+    Keras corrects a variance by that term, which would keep its layer normalization from being recognised.
+    """
+    mean = along("mean", x, axes, keep)
+    match x:
+        case Node(op="add", sources=(source, Node(sources=(Node(op="mean") as inner,)) as negated)):
+            same = inner.variables[0] is source and set(inner.numbers) == {axis % x.ndim for axis in axes}
+            if same and affine_form(negated) == (-1, 0):
+                return np.zeros(mean.shape, np.float32)
+    return mean
 
 
 def _minimum(x: Any, axes: list[int], keep: bool) -> Any:
@@ -187,7 +201,7 @@ OPERATORS: dict[str, Converter] = {
     "SELECT_V2": _direct("where"),
     "ONE_HOT": _one_hot,
     # Along axes.
-    "MEAN": _reduce(functools.partial(along, "mean")),
+    "MEAN": _reduce(_mean),
     "SUM": _reduce(functools.partial(along, "sum")),
     "REDUCE_MAX": _reduce(functools.partial(along, "max")),
     "REDUCE_ANY": _reduce(functools.partial(along, "max")),

@@ -175,12 +175,9 @@ class _Reader:
         self.values: dict[int, Any] = {-1: None}
         self.qparams: dict[int, ElementQParams] = {}
         self.phases: dict[Node, tuple[Node, Numbers]] = {}
-        self.keeps_codes = any(each.scale.any() and each.contents is None for each in self._activations())
+        made = (index for each in graph.operators if each.kind != "DENSIFY" for index in each.outputs)
+        self.keeps_codes = any(graph.tensors[index].scale.any() for index in made)
         """If only the weights are quantized, they are rounded again together with the activations."""
-
-    def _activations(self) -> list[Tensor]:
-        made = (each.outputs for each in self.graph.operators if each.kind != "DENSIFY")
-        return [self.graph.tensors[index] for indices in made for index in indices]
 
     def read(self, results: Sequence[int]) -> list[Any]:
         """Returns these tensors' values. An operator that cannot be imported becomes a refused node."""
@@ -280,16 +277,15 @@ def _unknown(operator: Operator) -> str:
 
 
 def _only_moves(call: TfliteCall, result: Tensor) -> bool:
-    """Returns whether all the elements that an operator moves have the result's codes already."""
-    moved = [each for each in call.tensors if each and each.dtype == result.dtype]
-    return (
-        bool(moved)
-        and not call.option("FusedActivationFunction")
-        and all(
-            np.array_equal(each.scale, result.scale) and np.array_equal(each.zero_point, result.zero_point)
-            for each in moved
-        )
-    )
+    """Returns whether an operator moves only activations that have the result's codes already."""
+    alike = [
+        isinstance(operand, Node)
+        and np.array_equal(tensor.scale, result.scale)
+        and np.array_equal(tensor.zero_point, result.zero_point)
+        for operand, tensor in zip(call.operands, call.tensors, strict=True)
+        if tensor and tensor.dtype == result.dtype
+    ]
+    return bool(alike) and all(alike) and not call.option("FusedActivationFunction")
 
 
 def _stored(value: Any, tensor: Tensor, is_rounded: bool) -> Any:
