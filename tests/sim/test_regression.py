@@ -1,6 +1,7 @@
 """The cocotb benches on `tiny`, and that `bitdial regress` cannot pass without them."""
 
 import json
+from dataclasses import replace
 from types import ModuleType
 from xml.etree import ElementTree
 
@@ -8,7 +9,7 @@ import pytest
 from amaranth import Cat
 
 from bitdial.cli import main
-from bitdial_hw.core.engine.requantizer import Requantizer
+from bitdial_hw.core.engine import requantizer
 from bitdial_sim import regression
 from bitdial_sim.benches import BENCHES
 from bitdial_spec.config import PRESETS
@@ -49,6 +50,12 @@ def test_the_bench_passes(bench):
     assert outcomes and all(outcome.cycles > 0 for outcome in outcomes)
 
 
+def test_the_row_unit_works_beside_the_other_queues():
+    config = replace(PRESETS["tiny"], transformers=True)
+    (outcome,) = regression.run_regression(config, ["control.rows_beside_other_queues"], seed=1)
+    assert not outcome.failure and outcome.cycles > 5000
+
+
 def test_a_seed_repeats_a_run_and_cocotb_settings_do_not_change_it(regress, monkeypatch):
     status, first, _ = regress("dma.page_boundaries", "--seed", 5)
     assert (status, first["passed"], first["failed"]) == (0, 1, 0)
@@ -59,8 +66,8 @@ def test_a_seed_repeats_a_run_and_cocotb_settings_do_not_change_it(regress, monk
 
 def test_a_fault_in_the_design_fails_the_command(regress, monkeypatch, tmp_path):
     """The lanes lose the lowest bit of the scaled value, which only some tests can see."""
-    shift = Requantizer._shift_and_saturate
-    monkeypatch.setattr(Requantizer, "_shift_and_saturate", lambda *a: Cat(0, shift(*a)[1:]).as_signed())
+    shift = requantizer.shift_and_saturate
+    monkeypatch.setattr(requantizer, "shift_and_saturate", lambda *a: Cat(0, shift(*a)[1:]).as_signed())
     junit, tests = tmp_path / "results.xml", ("output.clamps", "output.wide_values_saturate")
     status, figures, messages = regress(*tests, "--junit", junit, "--waves", "-o", tmp_path / "waves")
     assert (status, figures["passed"], figures["failed"]) == (1, 1, 1)

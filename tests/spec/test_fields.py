@@ -4,10 +4,10 @@ import pytest
 
 from bitdial_spec.errors import BitdialError
 from bitdial_spec.fields import bit_fields, pack, unpack
-from bitdial_spec.isa import Compute, Transfer, encode
-from bitdial_spec.packing import TableEntry
+from bitdial_spec.isa import Compute, Row, Transfer, Turn, encode
+from bitdial_spec.packing import RowEntry, TableEntry
 
-RECORDS = [Transfer, Compute, TableEntry]
+RECORDS = [Transfer, Compute, Row, Turn, TableEntry, RowEntry]
 
 
 @pytest.mark.parametrize("record", RECORDS)
@@ -29,7 +29,7 @@ def test_a_value_past_either_end_is_refused_by_name(record):
                 pack(record(**{name: value}))
 
 
-@pytest.mark.parametrize(("record", "size"), [(Transfer, 32), (Compute, 80)])
+@pytest.mark.parametrize(("record", "size"), [(Transfer, 32), (Compute, 88), (Row, 64), (Turn, 64)])
 def test_full_instructions_fit_their_words(record, size):
     full = {name: -1 if field.signed else field.values[-1] for name, field in bit_fields(record).items()}
     assert len(encode(record(**full))) == size

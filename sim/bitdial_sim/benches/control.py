@@ -141,7 +141,7 @@ def rows_beside_other_queues(bus: BusTransport) -> None:
     model.run(norm)
     bus.write_memory(host.window.start, data)
     # Alone, it runs for longer than the watchdog allows a stall to last.
-    host.start([load, norm, replace(norm, wait_loads=0)])
+    host.start([load, norm, replace(norm, outer=2)])
     assert host.finish() == (Fault.NONE, 0) and host.get("ROW_INSTRUCTIONS") == [2]
     host.start([load, replace(norm, source=0, other=0)])
     bus.wait(400)

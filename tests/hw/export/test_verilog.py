@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -70,7 +71,7 @@ def test_no_register_port_or_module_is_anonymous(design):
     if design == "board":
         text = board_verilog(find_board("ulx3s-25f"))
     else:
-        text = core_verilog(CONFIG, fast_cells=design != "core")
+        text = core_verilog(replace(CONFIG, transformers=True), fast_cells=design != "core")
     # Yosys adds one constant `reg` to a module, which only starts its `always @*` blocks in simulation.
     registers = [name for name in declared(text, "reg") if not name.startswith(r"\$auto$verilog_backend")]
     ports, modules = declared(text, "input|output|inout"), re.findall(r"^module (\S+?) ?\(", text, re.M)

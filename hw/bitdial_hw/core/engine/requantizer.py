@@ -3,12 +3,12 @@
 from enum import IntEnum, auto
 from typing import ClassVar
 
-from amaranth import Cat, Const, Module, Mux, Value, signed
+from amaranth import Cat, Const, Module, Mux, signed
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
-from amaranth.utils import exact_log2
 
-from bitdial_hw.lib.pipeline import delay, less, register, split, wire
+from bitdial_hw.lib.pipeline import less, register
+from bitdial_hw.lib.shifter import shift_and_saturate
 from bitdial_spec.layers import FIXED_BITS, FRACTION_BITS, MULTIPLIER_BITS, RESIDUAL_MULTIPLIER_BITS
 
 from .accumulators import ACCUMULATOR
@@ -88,7 +88,9 @@ class Requantizer(wiring.Component):
         lower_product = register(m, biased[:16] * self.multiplier)
         upper_product = register(m, biased[16:].as_signed() * self.multiplier)
         product = register(m, Cat(lower_product[:16], (upper_product + lower_product[16:])[:32]))
-        scaled = self._shift_and_saturate(m, Cat(Const(0, FRACTION_BITS), product).as_signed())
+        scaled = shift_and_saturate(
+            m, Cat(Const(0, FRACTION_BITS), product).as_signed(), self.shift, FIXED_BITS
+        )
 
         scaled_residual = register(m, self.residual * self.residual_multiplier)
         addend = register(m, scaled_residual.shift_right(len(self.residual) - 8) + self.offset, FIXED)
@@ -106,26 +108,3 @@ class Requantizer(wiring.Component):
         fraction = register(m, Mux(too_high, 0xFF, Mux(too_low, 0, fraction)), name="clamped_fraction")
         m.d.comb += [self.fixed.eq(fixed), self.code.eq(clamped), self.fraction.eq(fraction)]
         return m
-
-    def _shift_and_saturate(self, m: Module, value: Value) -> Value:
-        """Returns `value >> shift`, saturated to FIXED_BITS, three cycles later.
-
-        Each step takes two bits of the shift, and keeps only the bits that can still reach the result. It
-        notes an overflow if a bit that it drops from the top differs from the sign.
-        """
-        overflow = Const(0)
-        negative = value[-1]
-        for cycle, unit in enumerate((16, 4, 1)):
-            amount = delay(m, self.shift[exact_log2(unit) :][:2], cycle, name=f"shift_by_{unit}")
-            keep = FIXED_BITS + unit - 1
-            top = value[keep - 1 :]
-            significant = wire(m, Mux(negative, ~top, top), name=f"significant_{unit}")
-            spills = Cat(chunk.any() for chunk in split(significant, unit)[:3])
-            overflow = register(m, overflow | (spills >> amount).any(), name=f"overflow_by_{unit}")
-            value = register(
-                m, value >> Cat(Const(0, exact_log2(unit)), amount), signed(keep), name=f"shifted_by_{unit}"
-            )
-            negative = register(m, negative, name=f"negative_d{cycle + 1}")
-        sign_bit = 1 << (FIXED_BITS - 1)
-        limit = Mux(negative, sign_bit, sign_bit - 1)
-        return Mux(overflow, limit, value.as_unsigned()).as_signed()

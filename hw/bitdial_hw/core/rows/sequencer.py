@@ -98,9 +98,11 @@ class Sequencer(wiring.Component):
             with m.If(final & ~fsm["COMPANION"]):
                 m.d.sync += [left.eq(left - 1), last.eq(left == 1), first.eq(0)]
 
-        to_gather, to_apply = state(1), state(1)
+        to_gather = state(1)
+        to_apply = state(1)
         ahead = state(ROWS_AHEAD, name="rows_ahead")  # A row of ones, as long as the lead.
-        head, tail = state(OCTET), state(OCTET)
+        head = state(OCTET)
+        tail = state(OCTET)
         ends = steps & final
         # Waits for an instruction.
         with fsm.state("IDLE"):

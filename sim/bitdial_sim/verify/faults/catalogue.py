@@ -18,6 +18,10 @@ _STALLS, _WITHHELD = "dma.stalls_on_each_channel", "dma.withheld_write_responses
 _LENGTHS, _RESETS = "dma.lengths_and_offsets", "control.soft_resets"
 _LIMITS, _LOOKUPS = "output.accumulators_at_their_limits", "output.lookups_and_blank_channels"
 _WEIGHTS, _REGISTERS = "array.every_weight_at_every_width", "control.registers_and_the_interrupt"
+_NORMS, _EXTREMES = "rows.norms_of_every_size_and_type", "rows.statistics_at_their_limits"
+_GROUPS, _SOFTMAX = "rows.groups_across_rows_and_instructions", "rows.softmax_of_every_size_and_type"
+_PRODUCTS, _TURNS = "rows.products_shifts_and_clamps", "rows.turns_and_planes"
+_IN_PLACE, _BESIDE = "rows.the_longest_table_and_work_in_place", "control.rows_beside_other_queues"
 _SETS = "output.tables_by_channel"
 _FOLDS, _TAILS = "array.folded_planes", "core.short_runs_at_every_width"
 _SWEEPS, _PARKED = "core.depthwise_sweeps", "core.parked_weights"
@@ -65,7 +69,6 @@ _TABLE = {
         ("unsigned-product", "biased[16:].as_signed() * self.multiplier",
          "biased[16:] * self.multiplier", _LIMITS),
         ("lost-product-bit", "lower_product[:16]", "lower_product[:16] & ~1", "output.wide_values_saturate"),
-        ("no-saturation", "(spills >> amount).any()", "0", _LIMITS),
         ("fraction-not-clamped", "Mux(too_low, 0, fraction)", "fraction", _INT16),
         ("rounds-down", "scaled + addend", "scaled + addend - 1", "output.ties_of_both_signs"),
         ("unsigned-residual", "self.residual * self.residual_multiplier",
@@ -100,6 +103,43 @@ _TABLE = {
         ("quarter-after-a-whole-window", "next_pass.operation.fold.halves", "0", _TAILS),
         ("never-cleared", "starts_plane & first_plane & ~compute.resume", "0", _WIDTHS),
     ],
+    "core/rows/sequencer": [
+        ("one-position-too-few", "end[:3] >= place", "end[:3] > place", _NORMS),
+        ("group-ends-with-its-row", "fsm['GATHER'] & job.pools & to_gather", "0", _GROUPS),
+        ("one-line-too-many", "lines_left != 1", "lines_left != 0", _TURNS),
+        ("every-row-cut-short", "Mux(last_row, job.last_words, OCTET)", "job.last_words", _TURNS),
+    ],
+    "core/rows/unpacker": [
+        ("statistic-not-awaited", "self.statistics.valid | ~needs_statistic", "1", _NORMS),
+        ("results-overflow", "reserved < QUEUE_DEPTH - 1", "reserved < QUEUE_DEPTH + 8", _TURNS),
+        ("padding-beats-the-maximum", "Mux(job.other_int16 & ~job.turns, 0, filler)", "filler", _SOFTMAX),
+        ("unsigned-pair-maximum", "less(low.as_signed(), high.as_signed())", "less(low, high)", _SOFTMAX),
+    ],
+    "core/rows/lane": [
+        ("rescale-rounds-down", "Cat(1, offset)", "Cat(0, offset)", _PRODUCTS),
+        ("gain-overflow-unseen", "top.any() & ~top.all()", "0", _PRODUCTS),
+        ("small-powers-wrap", "scaled[EXP_BITS + 3:].any()", "0", "rows.every_power_of_two"),
+    ],
+    "core/rows/mapper": [
+        ("earlier-group-blanked", "job.skip > place", "0", _GROUPS),
+        ("shift-wraps", "wanted[5:].any()", "0", _EXTREMES),
+        ("table-half-as-long", "position + 1", "(position + 1)[:-2]", _IN_PLACE),
+    ],
+    "core/rows/sums": [
+        ("carry-lost-between-halves", "step[cut]", "0", _EXTREMES),
+        ("resume-starts-again", "job.pools & job.resume", "0", _GROUPS),
+    ],
+    "core/rows/statistics": [
+        ("half-count-in-the-variance", "Cat(0, job.count[1:])", "0", _EXTREMES),
+        ("odd-exponent", "(pairs << 1) - ~top[-1]", "pairs << 1", _SOFTMAX),
+    ],
+    "core/rows/turner": [
+        ("sign-plane-not-inverted", "code ^ 128", "code", _TURNS),
+    ],
+    "core/rows/writer": [
+        ("done-before-the-writes", "open_rows == 0", "1", _IN_PLACE),
+        ("one-plane-step", "Mux(odd, even_step, odd_step)", "even_step", _TURNS),
+    ],
     "core/dma/prefetch": [
         ("parked-plane-fetched", "step == compute.parked", "step == 0", _PARKED),
         ("another-widths-table", "(compute.planes - 1)[:3]", "7", _WIDTHS),
@@ -119,6 +159,9 @@ _TABLE = {
         ("base-without-carry", "window.base[page:32] + offset[page:32]",
          "window.base[page:32] | offset[page:32]",
          _LENGTHS),
+    ],
+    "lib/shifter": [
+        ("no-saturation", "(spills >> amount).any()", "0", _LIMITS),
     ],
     "lib/streams": [
         ("skid-drops-a-beat", "spare_full | self.i.valid", "self.i.valid", _STALLS),
@@ -140,6 +183,8 @@ _TABLE = {
         ("store-buffer-overflows", "reserved < capacity - UNCOUNTED_STEPS", "1", _WITHHELD),
         ("last-lookup-byte-lost", "Mux(of_set, len(rows) - 2, WORD_BYTES - 2)",
          "Mux(of_set, len(rows) - 2, WORD_BYTES - 3)", _WIDTHS),
+        ("row-read-sent-to-a-store", "reading & ~skid.o.payload.row", "reading", _BESIDE),
+        ("row-request-lost", "skid.i.ready & unused", "skid.i.ready", _BESIDE),
         ("set-loaded-as-a-table", "word.address[exact_log2(LOOKUP_SETS)]", "0", _WIDTHS),
     ],
     "core/control/dispatcher": [
@@ -151,6 +196,7 @@ _TABLE = {
     "core/control/controller": [
         ("done-before-the-queues", "unfinished == 0", "1", _WITHHELD),
         ("no-watchdog", "less(registers.watchdog, idle_cycles)", "0", "control.stalled_programs"),
+        ("rows-look-stalled", "events.row_read", "0", _BESIDE),
         ("stale-error", "starting | abandoned", "abandoned", _ILLEGAL),
         ("interrupt-not-masked", "registers.interrupt_enable[0]", "1", _REGISTERS),
         ("trace-overflows", "records_waiting >= TRACE_DEPTH", "0", "control.stalled_programs"),

@@ -8,7 +8,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import bitdial_hw
@@ -21,7 +21,7 @@ from bitdial_spec.errors import BitdialError
 from . import switch
 from .catalogue import FAULTS, InjectedFault
 
-CONFIG = PRESETS["tiny"]
+CONFIG = replace(PRESETS["tiny"], transformers=True)
 
 _NUMBERS = {name: number for number, name in enumerate(FAULTS, 1)}
 _GENERATOR = Path(bitdial_hw.__file__).parent
