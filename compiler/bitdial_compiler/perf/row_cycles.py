@@ -7,10 +7,14 @@ from bitdial_spec.isa import Gains, Operation, Row, Turn
 
 from ..stages.rows import row_octets
 
-START_CYCLES = 130
+START_CYCLES = 44
 """The cycles that an instruction takes besides those of its rows."""
-SHORTEST_ROW = 30
-ELEMENTS_PER_CYCLE = 4
+STATISTIC_CYCLES = 100
+"""The further cycles from an instruction's first sums to their statistic."""
+SHORTEST_ROW = 28
+"""The cycles from one statistic to the next."""
+BEATS = 2
+"""The cycles in which the lanes take an octet."""
 
 
 class RowWork(NamedTuple):
@@ -29,14 +33,28 @@ def row_work(instruction: Row | Turn) -> RowWork:
         words = rows * instruction.units * 2 * WORD_BYTES
         return RowWork(START_CYCLES + words, words)
     octets, others = row_octets(instruction)
-    words = octets * (2 + instruction.source_int16 + instruction.target_int16)
-    words += others * (1 + instruction.other_int16)
     table = octets * WORD_BYTES * (instruction.gains == Gains.LOADED)
-    each = max(SHORTEST_ROW, words, max(octets, others) * WORD_BYTES // ELEMENTS_PER_CYCLE + 2)
+    words, each = _row(instruction, octets, others)
+    makes_statistic = others and instruction.operation != Operation.PRODUCT and not instruction.hold
     counted = others * (instruction.operation != Operation.PRODUCT)
     return RowWork(
-        START_CYCLES + table + rows * each,
+        START_CYCLES + STATISTIC_CYCLES * bool(makes_statistic) + table + rows * each,
         table + rows * words,
         rows * octets * WORD_BYTES,
         rows * counted * WORD_BYTES,
     )
+
+
+def _row(row: Row, octets: int, others: int) -> tuple[int, int]:
+    """Returns the words and the cycles of one row. Each of its phases is bound by the port or by the lanes."""
+    product, keeps = row.operation == Operation.PRODUCT, bool(octets and row.skip)
+    other_words = others << row.other_int16
+    reads = (octets << row.source_int16) + (keeps << row.target_int16) + other_words * product
+    words = reads + (octets << row.target_int16)
+    beats = BEATS * (octets + keeps + others * product)
+    cycles = max(words, beats + 1, reads + 2) if octets else 0
+    if product or not others:
+        return words, cycles
+    # EXP and SCALE gather a whole word of int8 in a cycle.
+    gathering = BEATS * others if row.operation in (Operation.NORM, Operation.RMS) else other_words
+    return words + other_words, max(cycles + gathering + 2, SHORTEST_ROW * bool(octets))
