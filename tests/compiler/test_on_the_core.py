@@ -16,7 +16,7 @@ from shapes import SHAPES
 TINY, REFERENCE = PRESETS["tiny"], PRESETS["reference"]
 
 
-def check(model, seed, batch=1, stalls=0, config=TINY):
+def check(model, seed, batch=1, stalls=0, config=TINY, slack=200):
     codes, widths = random_inputs(model, seed, batch), random_widths(model, seed)
     image = compile_model(model, config, batch=batch)
     with CoreDevice(Simulator(config, stalls=stalls, seed=seed)) as device:
@@ -25,13 +25,19 @@ def check(model, seed, batch=1, stalls=0, config=TINY):
         np.testing.assert_array_equal(found[name], expected, err_msg=name)
     predicted = estimate(image, widths)
     assert predicted.weight_bytes == stats.weight_bytes
-    assert stalls or predicted.cycles == pytest.approx(stats.cycles, rel=0.05, abs=200)
+    assert stalls or predicted.cycles == pytest.approx(stats.cycles, rel=0.05, abs=slack)
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_models_equal_golden(seed):
     model = random_model(TINY, seed, layers=5, elements=[500, 4000, 20000][seed % 3])
     check(model, seed, batch=1 + seed % 4 // 3, stalls=seed % 2 * 0.3)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_every_option_equals_golden(seed):
+    model = random_model(REFERENCE, seed, kinds=["conv", "linear", "depthwise", "grouped", "average"])
+    check(model, seed, stalls=seed % 2 * 0.3, config=REFERENCE, slack=300)
 
 
 @pytest.mark.parametrize("name", EXTREMES)
@@ -41,7 +47,7 @@ def test_extreme_shapes(name):
 
 @pytest.mark.parametrize(
     ("network", "at_8_bits", "at_4_bits"),
-    [("resnet8", 71_500, 40_500), ("keywords", 23_000, 19_000), ("wake_words", 104_000, 76_000)],
+    [("resnet8", 56_000, 36_000), ("keywords", 17_000, 13_000), ("wake_words", 70_000, 54_500)],
 )
 def test_the_mlperf_tiny_shapes_keep_their_speed(network, at_8_bits, at_4_bits):
     with CoreDevice(Simulator(REFERENCE)) as device:
