@@ -46,7 +46,7 @@ def row_work(instruction: Row | Turn) -> RowWork:
 
 
 def _row(row: Row, octets: int, others: int) -> tuple[int, int]:
-    """Returns the words and the cycles of one row. Each of its phases is bound by the port or by the lanes."""
+    """Returns the words and the cycles of one row. Each phase is bound by the port or the lanes."""
     product, keeps = row.operation == Operation.PRODUCT, bool(octets and row.skip)
     other_words = others << row.other_int16
     reads = (octets << row.source_int16) + (keeps << row.target_int16) + other_words * product
