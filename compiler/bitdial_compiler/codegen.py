@@ -160,6 +160,7 @@ class ProgramBuilder:
                 moved = block._replace(columns=piece.at_tile(block.columns, first))
                 self.compute(layer, part, moved, source, target, residual)
             return
+        layer = piece.layer or layer
         if self.compute_layers and self.compute_layers[-1] != layer:
             self._close_layer()
         rows, columns, sample = block.rows, block.columns, block.sample

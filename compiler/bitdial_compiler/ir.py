@@ -195,6 +195,8 @@ class Piece:
     lookup: int | None = None
     """The address in memory of the lookup table, or of the set of them if `operation.by_channel`."""
     sweep: Sweep | None = None
+    layer: str | None = None
+    """The layer that it belongs to, if that is not its stage's."""
     residual_origin: int = 0
     """Is added to each place in the residual."""
     repeats: int = 0

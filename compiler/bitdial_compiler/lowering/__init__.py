@@ -1,5 +1,6 @@
 """Lowers a model's layers to stages, and packs the weights and tables that those read."""
 
+from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple, assert_never
 
@@ -66,6 +67,8 @@ def lower(model: QuantizedModel, config: Config, kept: Collection[str] = ()) -> 
     banded = {port.tensor for port in model.boundary.inputs if _suits_stem(builder, model, port.tensor)}
     for name in banded:
         builder.values[name] = stem.banded(builder.values[name])
+    reads = Counter(name for layer in model.layers for name in sources(layer))
+    read_once = {name for name, count in reads.items() if count == 1} - wanted
     for original in model.layers:
         try:
             match layer := _with_whole_residual(builder, original):
@@ -78,7 +81,7 @@ def lower(model: QuantizedModel, config: Config, kept: Collection[str] = ()) -> 
                 case Gate():
                     lower_gate(builder, layer)
                 case Gather():
-                    lower_gather(builder, layer)
+                    lower_gather(builder, layer, read_once)
                 case Interpolate():
                     lower_interpolate(builder, layer)
                 case Permute():

@@ -1,7 +1,7 @@
 """Lowers a `Gather`: concatenation, slicing, padding, shuffling and upsampling."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,14 +11,18 @@ from bitdial_spec.layers import Finish, Gather, Part, Window
 
 from ..ir import Axis, Integers, Piece, round_up
 from .builder import Builder, Value, pad_to, window_axes
+from .in_place import written_in_place
 from .shuffle import UNITY, select_bytes, select_channels
 
 LONGEST_PERIOD = 32
 """An index is searched for patterns that repeat after up to this many positions."""
 
 
-def lower_gather(builder: Builder, layer: Gather) -> None:
-    """Adds a Gather. If parts would share a word, they are written apart and then moved together."""
+def lower_gather(builder: Builder, layer: Gather, read_once: Collection[str]) -> None:
+    """Adds a Gather. If parts would share a word, they are written apart and then moved together.
+
+    A tensor in `read_once` is needed nowhere else, so it may be computed straight into its place.
+    """
     target = builder.values[layer.target]
     parts = [p for p in layer.parts if all((index >= 0).any() for index in p.indices)]
     picks = np.array([part.channels for part in parts], np.int64).reshape(len(parts), target.channels)
@@ -28,13 +32,13 @@ def lower_gather(builder: Builder, layer: Gather) -> None:
         picks = picks.reshape(len(parts), target.channels)
     slots = _slots(picks >= 0)
     if slots is None:
-        _assemble(builder, layer.name, target, parts, picks)
+        _assemble(builder, layer.name, target, parts, picks, read_once)
         return
     spread = np.full((len(parts), slots.max() + 1), -1)
     spread[:, slots[slots >= 0]] = picks[:, slots >= 0]
     shape = target.height, target.width, spread.shape[1]
     aligned = Value.new(f"{layer.target}, aligned", shape, target.zero_point)
-    _assemble(builder, layer.name, aligned, parts, spread)
+    _assemble(builder, layer.name, aligned, parts, spread, read_once)
     select_channels(builder, layer.name, aligned, slots, target)
 
 
@@ -56,18 +60,29 @@ def _slots(covers: NDArray[np.bool_]) -> Integers | None:
     return slots
 
 
-def _assemble(builder: Builder, layer: str, target: Value, parts: list[Part], picks: Integers) -> None:
+def _assemble(
+    builder: Builder,
+    layer: str,
+    target: Value,
+    parts: list[Part],
+    picks: Integers,
+    read_once: Collection[str],
+) -> None:
     """Adds the stage that copies each part into `target`. `picks` holds each part's source channels."""
     picks = pad_to(picks, 1, WORD_BYTES, -1)
     touched = picks.reshape(len(parts), target.pixel_words, WORD_BYTES).max(2) >= 0
     areas = np.array([(part.rows >= 0).sum() * (part.columns >= 0).sum() for part in parts], np.int64)
     pieces: list[Piece] = []
+    computed: list[Piece] = []
     rows, columns = window_axes(target, target, Window())
     # Words that the parts do not cover at every pixel are first filled with the zero point.
     for start, end in _runs(areas @ touched < target.height * target.width):
         nothing = np.full((end - start) * WORD_BYTES, -1)
         pieces += select_bytes(builder, target, (rows, columns._replace(target=start)), nothing)
     for part, part_picks, words in zip(parts, picks, touched, strict=True):
+        if part.source in read_once and (own := written_in_place(builder, part, part_picks, target)):
+            computed += own
+            continue
         source = builder.values[part.source]
         source, factor = source.as_bytes, UNITY if source.int16 else part.factor
         vertical = _axes(part.rows, source.height, 1, target.row_words)
@@ -76,7 +91,8 @@ def _assemble(builder: Builder, layer: str, target: Value, parts: list[Part], pi
             axes = rows, columns._replace(target=columns.target + start)
             bytes_picked = part_picks[start * WORD_BYTES : end * WORD_BYTES]
             pieces += select_bytes(builder, source, axes, bytes_picked, factor)
-    builder.add(layer, target, builder.requantized(pieces, Finish(zero_point=target.zero_point), target))
+    copies = builder.requantized(pieces, Finish(zero_point=target.zero_point), target)
+    builder.add(layer, target, [*copies, *computed])
 
 
 def _runs(flags: NDArray[np.bool_]) -> list[list[int]]:
