@@ -106,6 +106,11 @@ class Config:
         return self.rows * self.columns // 8
 
     @property
+    def multipliers(self) -> int:
+        """The number of 18x18 multipliers: those of the columns, of the lanes and of the row unit."""
+        return self.depthwise_taps * self.columns + 3 * self.lanes + 8 * self.transformers
+
+    @property
     def banks(self) -> int:
         """The number of scratchpad banks, which is also the number of words in a window."""
         return self.rows // WORD_BYTES

@@ -68,7 +68,7 @@ def coverage(config: str, seed: int) -> Report:
 @seed_option
 @reports
 def faults(names: tuple[str, ...], seed: int) -> Report:
-    """Inject faults into `tiny`, each of which a bench must catch."""
+    """Inject faults into a small core, each of which a bench must catch."""
     from bitdial_sim.verify.faults.trials import inject
 
     trials = inject(names, seed=seed)

@@ -15,13 +15,14 @@ import bitdial_hw
 from bitdial_sim.benches import BENCHES
 from bitdial_sim.regression import build_bench, run_bench
 from bitdial_sim.tools.verilator import run_tool
-from bitdial_spec.config import PRESETS
+from bitdial_spec.config import FOLDING_ROWS, PRESETS
 from bitdial_spec.errors import BitdialError
 
 from . import switch
 from .catalogue import FAULTS, InjectedFault
 
-CONFIG = replace(PRESETS["tiny"], transformers=True)
+CONFIG = replace(PRESETS["tiny"], rows=FOLDING_ROWS, fold_planes=True, depthwise_taps=3, transformers=True)
+"""The smallest core that has every option."""
 
 _NUMBERS = {name: number for number, name in enumerate(FAULTS, 1)}
 _GENERATOR = Path(bitdial_hw.__file__).parent

@@ -48,7 +48,7 @@ def check_netlist(config: Config, *, seed: int = 0) -> NetlistRun:
     module = _synthesized(config)
     cells = Counter(cell["type"] for cell in module["cells"].values() if cell["type"] != "$scopeinfo")
     expected = {
-        "MULT18X18D": config.columns + 3 * config.lanes,
+        "MULT18X18D": config.multipliers,
         "DP16KD": BLOCK_RAMS.get(config, cells["DP16KD"]),
     }
     failures = [
@@ -85,13 +85,19 @@ def check_netlist(config: Config, *, seed: int = 0) -> NetlistRun:
 def every_mode_network(config: Config, seed: int) -> QuantizedModel:
     """Returns a small network with each mode of the engine, a residual, lookup tables and int32 outputs.
 
-    One layer has a single table and one has a set. Every multiplier gets operands of both signs.
+    One layer has a single table and one has a set. Every multiplier gets operands of both signs. A core with
+    a row unit also gets a block of a transformer.
     """
     sketch, channels = Sketch(seed), config.columns + 1
     x = sketch.conv(sketch.input(6, 6, 3), config.columns // 2, 3, pads=1, clamp=True)
     x = sketch.conv(x, channels, 3, pads=1, lookup=True)
     x = sketch.conv(x, channels, 3, pads=1, groups=channels, residual=x, lookup=True, by_channel=True)
     x = sketch.max_pool(x, 2, 2)
+    if config.transformers:
+        stream = sketch.conv(x, 16, int16=True)
+        y = sketch.norm(stream)
+        y = sketch.attention(sketch.centred(y, 16), y, y, heads=2)
+        sketch.conv(sketch.product(y, y), 16, residual=stream, int16=True)
     sketch.conv(sketch.gate(x, sketch.average_pool(x, 3)), 10, 3, wide=True)
     return sketch.model()
 
