@@ -1,7 +1,7 @@
 """Imports a model with the help of its calibration data, and reads that data in batches of one size."""
 
-import inspect
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch import nn
 from tqdm import tqdm
@@ -9,6 +9,7 @@ from tqdm import tqdm
 from bitdial_spec.host.batches import BatchReader, Inputs
 
 from .frontend import Cut, Source, import_model
+from .frontend.pytorch.arguments import argument_names, taking_only
 from .graph import Graph
 from .ptq.calibration import graph_batch_size
 
@@ -22,12 +23,9 @@ def import_graph(source: Source | Graph, reader: BatchReader | None) -> Graph:
     module = source.source if isinstance(source, Cut) else source
     if not isinstance(module, nn.Module):
         return import_model(source, reader.example(None))
-    names = [
-        parameter.name
-        for parameter in inspect.signature(module.forward).parameters.values()
-        if parameter.default is parameter.empty and parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
-    ]
-    if names:
+    if names := argument_names(module, reader.input_keys()):
+        module = taking_only(module, names)
+        source = replace(source, source=module) if isinstance(source, Cut) else module
         return import_model(source, reader.example(names))
     # `forward(*inputs)` does not say how many inputs it takes. Arrays with only a batch axis are labels.
     arrays = reader.example(None, any_count=True)

@@ -181,6 +181,64 @@ class Layers:
         )
 
 
+class TransformerLayers(Layers):
+    """Also draws the blocks that only a core with the `transformers` option can run."""
+
+    def on_tokens(self, block):
+        """Runs a block on the map as a sequence, or on each of its rows as one."""
+        by_rows = self.rank == 2 and self.rng.random() < 0.4
+
+        def forward(x, f):
+            last = x.permute(0, *self.axes, 1)
+            tokens = last.flatten(0, 1) if by_rows else last.flatten(1, -2)
+            return f(tokens).reshape(-1, *last.shape[1:]).permute(0, self.rank + 1, *range(1, self.rank + 1))
+
+        return Apply(forward, block)
+
+    def normalization(self, channels):
+        groups = self.rng.choice([g for g in (1, 2, 3, 4, channels) if channels % g == 0])
+        norm = self.rng.choice([nn.LayerNorm(channels, 0.1), nn.GroupNorm(groups, channels, 0.1)])
+        norm.weight.data.uniform_(0.7, 1.3).mul_(torch.randint(2, (channels,)) * 2 - 1)
+        norm.bias.data.normal_(0, 0.3)
+        rms = Apply(lambda x: x * torch.rsqrt(x.square().mean(1, keepdim=True) + 0.1))
+        return self.rng.choice([rms, *[self.on_tokens(norm) if isinstance(norm, nn.LayerNorm) else norm] * 3])
+
+    def attention(self, channels):
+        heads, size = self.rng.randint(1, 3), self.rng.choice([2, 5, 8, 12])
+        causal, slope = self.rng.random() < 0.3, self.rng.choice([0, 0, 0.2])
+
+        def block(x, qkv, project):
+            q, k, v = qkv(x).reshape(-1, x.shape[1], 3, heads, size).permute(2, 0, 3, 1, 4).unbind()
+            distances = torch.arange(x.shape[1]) - torch.arange(x.shape[1])[:, None]
+            scores = q @ k.transpose(2, 3) * 2 / size**0.5
+            scores = scores - slope * distances.abs() if slope else scores
+            scores = scores.masked_fill(distances > 0, -torch.inf) if causal else scores
+            return x + 2 * project((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
+
+        linears = nn.Linear(channels, 3 * heads * size), nn.Linear(heads * size, channels)
+        return self.on_tokens(Apply(block, *linears))
+
+    def softmax(self, channels):
+        return nn.Sequential(nn.Softmax(1), self.same(channels, self.width()))
+
+    def product(self, channels):
+        other = self.same(channels, self.rng.choice([1, channels, channels]))
+        return Apply(lambda x, f: x * f(x).tanh(), other)
+
+    def resize(self, channels):
+        mode = "linear" if self.rank == 1 else "bilinear"
+        return nn.Upsample(self.each(*range(3, 15)), mode=mode, align_corners=self.rng.random() < 0.5)
+
+    def block(self, channels):
+        kinds = [self.normalization, self.attention] * 2 + [self.softmax, self.product, self.resize]
+        return self.rng.choice([*kinds, self.conv, self.shuffle])(channels)
+
+    def head(self, x):
+        """Returns a head that ends with a layer, so that the blocks before it run on the core."""
+        outputs = self.rng.randint(3, 12)
+        return self.rng.choice([self.same(x.shape[1], outputs), self.mix(x.shape[1])])
+
+
 @dataclass
 class Case:
     seed: int
@@ -201,9 +259,9 @@ class Case:
         return export_onnx(self.module, self.inputs(2), path, opset, dynamo)
 
 
-def random_case(seed):
+def random_case(seed, kind=Layers):
     rng = random.Random(seed)
-    layers = Layers(rng, rng.choice([1, 2, 2, 2]))
+    layers = kind(rng, rng.choice([1, 2, 2, 2]))
     shape = (rng.choice([1, 3, 5, 8]), *(rng.randint(5, 12) for _ in layers.axes))
     with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -98,6 +98,14 @@ class BatchReader:
                 return inputs
         raise self._empty()
 
+    def input_keys(self) -> list[Any]:
+        """Returns the keys under which the first batch could hold inputs, if it holds them in a dict."""
+        first = self._data if _is_single_item(self._data) else next(self._peek(), None)
+        if isinstance(first, list | tuple) and first:
+            first = first[0]  # As in `({"ids": ids, "mask": mask}, labels)`.
+        keys = first if isinstance(first, Mapping) else ()
+        return [key for key in keys if not _is_label_key(key) and _shape(first[key])]
+
     def is_one_batch(self, ports: Sequence[Input]) -> bool:
         data, rank = self._data, len(ports[0].shape)
         if not isinstance(data, list | tuple):

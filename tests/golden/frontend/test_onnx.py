@@ -185,7 +185,7 @@ def test_open_sizes_come_from_the_example(path):
 def test_every_unsupported_node_is_listed(path):
     nodes = [
         node("LRN", ["x"], ["a"], "first", size=3),
-        node("Softmax", ["a"], ["b"], "second"),
+        node("LogSoftmax", ["a"], ["b"], "second"),
         node("Conv", ["b", "w"], ["c"], "fine"),
         node("Relu", ["c"], ["d"], "third", slope=0.5),
         node("Softmax", ["d"], ["e"], "fourth", axis=0),

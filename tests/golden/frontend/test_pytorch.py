@@ -101,27 +101,17 @@ def test_a_batch_of_one_built_in():
 def test_every_unsupported_node_is_listed():
     message = refusal(
         nn.Sequential(
-            nn.GroupNorm(1, 3),
+            nn.LogSoftmax(1),
             nn.Conv2d(3, 3, 1),
-            nn.Softmax(1),
-            Apply(lambda x, f: x * f(x), nn.Conv2d(3, 3, 1)),
-            nn.Upsample(scale_factor=2, mode="bicubic"),
-            nn.InstanceNorm2d(3),
+            Apply(lambda x: x.cumsum(1)),
+            nn.Upsample(scale_factor=2),
             nn.Conv2d(3, 3, 1),
             nn.Flatten(2),
             nn.LSTM(144, 2, batch_first=True),
         )
     )
-    for node in (
-        "GroupNorm '0'",
-        "Softmax '2'",
-        "mul '3.mul'",
-        "Upsample '4'",
-        "InstanceNorm2d '5'",
-        "LSTM '8'",
-    ):
-        assert node in message
-    assert "6 of" in message
+    assert all(node in message for node in ("LogSoftmax '0'", "cumsum '2.cumsum'", "LSTM '6'"))
+    assert "3 of" in message
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

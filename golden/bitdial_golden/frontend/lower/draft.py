@@ -155,7 +155,10 @@ class Draft:
         """Makes a view from one whose channels are its columns, or are all its pixels."""
         for index, view in enumerate(views):
             shape = view.places.shape
-            for flat in view, view.moved("reshape", (1, -1, shape[2])):
+            flats = [view, view.moved("reshape", (1, -1, shape[2]))]
+            for flat in sorted(
+                flats, key=lambda each: not existing_tensor(each.moved("transpose", (0, 2, 1)))
+            ):
                 turned = [flat.moved("transpose", (0, 2, 1))]
                 if found := _first(existing_tensor, turned) or self._permuted(name, turned, limit):
                     tensor = self.add(Transpose, f"{name}.transpose", flat.places.shape, source=found[1])

@@ -346,7 +346,13 @@ class Emitter:
 
     def _combine(self, node: Node) -> View:
         """Emits the sum or the product of two tensors. A product with one number a channel is a `Gate`."""
-        first, second = sorted(node.variables, key=lambda each: (-each.size, not self.views[each].whole))
+
+        def rank(operand: Node) -> tuple[int, bool, bool]:
+            # After attention on a map, the map's layout is the one that the next layers want.
+            view = self.views[operand]
+            return -operand.size, not view.whole, view.reshaped and self.draft.rearranges
+
+        first, second = sorted(node.variables, key=rank)
         view = self._broadcast(first, node)
         other = self.views[second].laid_like(view)
         if node.op == "add":

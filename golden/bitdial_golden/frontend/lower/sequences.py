@@ -55,7 +55,9 @@ class SequenceEmitter:
         """Emits a `MatMul` in whichever of its forms suits the way that the operands lie."""
         a, b = self._matrices(node)
         # From here on, both operands are (matrices, rows, terms).
-        softmaxes = [next(iter(each.tensors), None) in self._numerators for each in (a, b)]
+        softmaxes = [
+            each.whole and each.tensor in self._numerators and _along_channels(each) for each in (a, b)
+        ]
         swapped = not softmaxes[0] and (softmaxes[1] or (_along_channels(b) and not _along_channels(a)))
         a, b = (b, a) if swapped else (a, b)
         transposed = _along_channels(b) and not any(softmaxes)

@@ -79,6 +79,7 @@ def _sliced(record: Any, channels: Array) -> Any:
 
 def _hoist_permutes(draft: Draft, layers: Sequence[Layer], outputs: Collection[str]) -> list[Layer]:
     readers, convs = _readers(layers), _movable_convs(draft, layers, outputs)
+    permutes = {each.target: each for each in layers if isinstance(each, Permute) and each.index is not None}
     made: dict[object, str] = {}
     kept: list[Layer] = []
     for layer in layers:
@@ -90,9 +91,17 @@ def _hoist_permutes(draft: Draft, layers: Sequence[Layer], outputs: Collection[s
         key = conv.source, shape, None if layer.index is None else layer.index.tobytes()
         if key not in made:
             made[key] = draft.tensor(f"{conv.name}.source", shape)
-            kept.append(replace(layer, source=conv.source, target=made[key]))
+            hoisted = replace(layer, source=conv.source, target=made[key])
+            earlier = permutes.get(conv.source)
+            kept.append(_composed(earlier, hoisted) if earlier else hoisted)
         kept.append(replace(conv, source=made[key], target=layer.target))
     return kept
+
+
+def _composed(first: Permute, second: Permute) -> Permute:
+    assert first.index is not None
+    index = first.index if second.index is None else first.index[second.index]
+    return replace(second, source=first.source, index=index)
 
 
 def _is_worth_hoisting(draft: Draft, permute: Permute, conv: Conv, readers: dict[str, list[Layer]]) -> bool:

@@ -39,6 +39,9 @@ def read_pytorch(
         raise BitdialError("a PyTorch module needs calibration data, which also gives the shape of its input")
     _check_limits(source, example)
     module, samples = private_copy(source), tuple(map(_first_sample, example))
+    if any(isinstance(part, nn.Embedding) for part in module.modules()):
+        # Zeros stand for a shape alone. If the module wants floats after all, `run_once` goes back to them.
+        samples = tuple(sample if sample.any() else sample.long() for sample in samples)
     paths = submodule_paths(module)
     stops = bool(outputs) and all(name.partition("#")[0] in paths for name in outputs)
     if stops:
