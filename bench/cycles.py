@@ -19,6 +19,7 @@ from bitdial_golden.reference import run_codes
 from bitdial_sim import Simulator
 from bitdial_sim.stimulus import random_inputs
 from bitdial_spec.config import Config, resolve_config
+from bitdial_spec.layers import MatMul
 from bitdial_spec.model import QuantizedModel, modelfile
 from shapes import SHAPES
 
@@ -48,6 +49,8 @@ def floors(model: QuantizedModel, config: Config, bits: int, batch: int) -> tupl
     widths = model.widths(bits)
     weights = {conv: conv.weights.size * widths[conv.name] / 8 for conv in model.convs}
     macs = sum(size * math.prod(model.tensors[conv.target].shape[:2]) for conv, size in weights.items())
+    products = (layer for layer in model.layers if isinstance(layer, MatMul))
+    macs += sum(math.prod(model.tensors[each.other].shape) * model.tensors[each.source].shape[1] for each in products)
     ports = (*model.boundary.inputs, *model.boundary.outputs)
     moved = sum(weights.values()) / batch + sum(math.prod(model.tensors[port.tensor].shape) for port in ports)
     return macs / config.macs, moved / config.memory_bytes_per_cycle

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import msgspec
+import numpy as np
 
 from bitdial_sim.stimulus import Sketch
 from bitdial_spec.layers import Conv
@@ -114,7 +115,7 @@ def vgg() -> QuantizedModel:
     return _pinned_model(s)
 
 
-def unet() -> QuantizedModel:
+def unet(bilinear: bool = False) -> QuantizedModel:
     s = Sketch()
     x, skips = s.input(128, 128, 3), []
     for width in 32, 64, 128, 256:
@@ -123,10 +124,17 @@ def unet() -> QuantizedModel:
         skips.append(x)
     for skip in skips[-2::-1]:
         height, width, channels = s.shape(skip)
-        x = s.concatenate([skip, s.resize(x, height, width)])
+        if bilinear:
+            x = s.interpolate(s.interpolate(x, 1, width, corners=True), 0, height, corners=True)
+        x = s.concatenate([skip, x if bilinear else s.resize(x, height, width)])
         x = s.conv(s.conv(x, channels, 3, 1, 1), channels, 3, 1, 1)
     s.conv(x, 2)
     return _pinned_model(s)
+
+
+def unet_bilinear() -> QuantizedModel:
+    """The U-Net with bilinear upsampling and aligned corners, so that every position has its own weights."""
+    return unet(bilinear=True)
 
 
 def detector() -> QuantizedModel:
@@ -231,10 +239,89 @@ def temporal() -> QuantizedModel:
     return _pinned_model(s)
 
 
+def _attention(s: Sketch, x: str, heads: int, mask: str | None = None) -> str:
+    channels = s.shape(x)[2]
+    return s.attention(s.centred(x, channels), s.conv(x, channels), s.conv(x, channels), heads, mask=mask)
+
+
+def _feed_forward(s: Sketch, x: str, stream: str) -> str:
+    channels = s.shape(x)[2]
+    return s.conv(s.conv(x, 4 * channels, lookup=True), channels, residual=stream, int16=True)
+
+
+def deit_tiny() -> QuantizedModel:
+    s = Sketch()
+    x = s.conv(s.input(224, 224, 3), 192, 16, 16, residual=s.constant(14, 14, 192, int16=True), int16=True)
+    x = s.concatenate([s.constant(1, 1, 192, int16=True), s.reshape(x, 1, 196)], axis=1)
+    for _ in range(12):
+        x = s.conv(_attention(s, s.norm(x), 3), 192, residual=x, int16=True)
+        x = _feed_forward(s, s.norm(x), x)
+    s.conv(s.gather((s.norm(x), [0], [0], range(192))), 1000, wide=True)
+    return _pinned_model(s)
+
+
+def minilm() -> QuantizedModel:
+    """all-MiniLM-L6-v2 on 128 tokens. Each LayerNorm is written as int8 for the array, and as int16."""
+    s = Sketch()
+    x, mask = s.input(1, 128, 384, int16=True), s.input(1, 1, 128)
+    for _ in range(6):
+        x = s.conv(_attention(s, s.norm(x), 12, mask), 384, residual=s.norm(x, int16=True), int16=True)
+        x = _feed_forward(s, s.norm(x), s.norm(x, int16=True))
+    s.norm(x, int16=True)
+    return _pinned_model(s)
+
+
+def swin_tiny() -> QuantizedModel:
+    s = Sketch()
+    x = s.norm(s.conv(s.input(224, 224, 3), 96, 4, 4, int16=True), int16=True)
+    for heads, depth in (3, 2), (6, 2), (12, 6), (24, 2):
+        if heads > 3:  # Patches are merged.
+            side, _, channels = s.shape(x)
+            corners = [(x, range(y, side, 2), range(z, side, 2), range(channels)) for y in (0, 1) for z in (0, 1)]
+            x = s.conv(s.norm(s.concatenate([s.gather(corner) for corner in corners])), 2 * channels, int16=True)
+        side, _, channels = s.shape(x)
+        for block in range(depth):
+            shift = 3 * (block % 2) * (side > 7)
+            pixels = np.roll(np.arange(side * side).reshape(side, side), (-shift, -shift), (0, 1))
+            windows = pixels.reshape(side // 7, 7, side // 7, 7).swapaxes(1, 2).reshape(-1, 49)
+            bias = s.constant(heads * len(windows) if shift else heads, 49, 49)
+            y = _attention(s, s.permute(s.norm(x), windows), heads, bias)
+            y = s.permute(y, np.argsort(windows, None).reshape(side, side))
+            x = s.conv(y, channels, residual=x, int16=True)
+            x = _feed_forward(s, s.norm(x), x)
+    return _classify(s, s.norm(x), 1000)
+
+
+def convnext_atto() -> QuantizedModel:
+    s = Sketch()
+    x = s.norm(s.conv(s.input(224, 224, 3), 40, 4, 4))
+    for channels, depth in (40, 2), (80, 2), (160, 6), (320, 2):
+        x = s.conv(s.norm(x), channels, 2, 2) if channels > 40 else x
+        for _ in range(depth):
+            y = s.conv(s.norm(_depthwise(s, x, kernel=7, int16=True)), 4 * channels, lookup=True)
+            x = s.conv(y, channels, residual=x)
+    s.conv(s.norm(s.average_pool(x, 7)), 1000, wide=True)
+    return _pinned_model(s)
+
+
+def starnet() -> QuantizedModel:
+    """StarNet-S1, whose blocks multiply two maps."""
+    s = Sketch()
+    x = s.conv(s.input(224, 224, 3), 32, 3, 2, 1)
+    for channels, depth in (24, 2), (48, 2), (96, 8), (192, 3):
+        x = s.conv(x, channels, 3, 2, 1)
+        for _ in range(depth):
+            y = _depthwise(s, x, kernel=7)
+            y = s.conv(s.product(s.conv(y, 4 * channels), s.conv(y, 4 * channels)), channels)
+            x = s.conv(y, channels, 7, 1, 3, groups=channels, residual=x)
+    return _classify(s, x, 1000)
+
+
 SHAPES: dict[str, Callable[[], QuantizedModel]] = {
     build.__name__: build
     for build in (
         *(resnet18, resnet50, mobilenetv2, resnet8, keywords, wake_words),
         *(vgg, unet, detector, audio, mlp, odd, squeeze_excite, squeezenet, resnext, denoiser, temporal),
+        *(deit_tiny, minilm, swin_tiny, convnext_atto, starnet, unet_bilinear),
     )
 }
