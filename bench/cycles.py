@@ -50,7 +50,9 @@ def floors(model: QuantizedModel, config: Config, bits: int, batch: int) -> tupl
     weights = {conv: conv.weights.size * widths[conv.name] / 8 for conv in model.convs}
     macs = sum(size * math.prod(model.tensors[conv.target].shape[:2]) for conv, size in weights.items())
     products = (layer for layer in model.layers if isinstance(layer, MatMul))
-    macs += sum(math.prod(model.tensors[each.other].shape) * model.tensors[each.source].shape[1] for each in products)
+    macs += sum(
+        math.prod(model.tensors[each.other].shape) * model.tensors[each.source].shape[1] for each in products
+    )
     ports = (*model.boundary.inputs, *model.boundary.outputs)
     moved = sum(weights.values()) / batch + sum(math.prod(model.tensors[port.tensor].shape) for port in ports)
     return macs / config.macs, moved / config.memory_bytes_per_cycle

@@ -265,7 +265,8 @@ def minilm() -> QuantizedModel:
     s = Sketch()
     x, mask = s.input(1, 128, 384, int16=True), s.input(1, 1, 128)
     for _ in range(6):
-        x = s.conv(_attention(s, s.norm(x), 12, mask), 384, residual=s.norm(x, int16=True), int16=True)
+        stream = s.norm(x, int16=True)
+        x = s.conv(_attention(s, s.norm(x), 12, mask), 384, residual=stream, int16=True)
         x = _feed_forward(s, s.norm(x), s.norm(x, int16=True))
     s.norm(x, int16=True)
     return _pinned_model(s)
@@ -277,8 +278,12 @@ def swin_tiny() -> QuantizedModel:
     for heads, depth in (3, 2), (6, 2), (12, 6), (24, 2):
         if heads > 3:  # Patches are merged.
             side, _, channels = s.shape(x)
-            corners = [(x, range(y, side, 2), range(z, side, 2), range(channels)) for y in (0, 1) for z in (0, 1)]
-            x = s.conv(s.norm(s.concatenate([s.gather(corner) for corner in corners])), 2 * channels, int16=True)
+            corners = [
+                (x, range(y, side, 2), range(z, side, 2), range(channels)) for y in (0, 1) for z in (0, 1)
+            ]
+            x = s.conv(
+                s.norm(s.concatenate([s.gather(corner) for corner in corners])), 2 * channels, int16=True
+            )
         side, _, channels = s.shape(x)
         for block in range(depth):
             shift = 3 * (block % 2) * (side > 7)

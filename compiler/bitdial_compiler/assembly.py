@@ -17,6 +17,7 @@ from bitdial_spec.layers import Conv, Layer, MatMul
 from bitdial_spec.model import QuantizedModel
 
 from .codegen import WORKING_ORIGIN, ProgramBuilder
+from .dispatch import interleaved
 from .image import Image, Placement
 from .ir import Buffer, round_up
 from .lowering import Lowered, stem
@@ -96,6 +97,8 @@ def assemble_programs(
     unfinished = {}
     for program in all_programs:
         instructions = program.instructions(trace, working)
+        if program.row_layers:
+            instructions = interleaved(instructions, config)
         encoded = _encoded(instructions, program.compute_layers or program.row_layers)
         unfinished[program] = functools.partial(
             Image,

@@ -109,7 +109,7 @@ def lower(model: QuantizedModel, config: Config, kept: Collection[str] = ()) -> 
         if stage.target in live:
             live.update(stage.operands, stage.gates)
             stages.append(stage)
-    return Lowered(builder, overlapping(stages[::-1]), banded, mover(builder))
+    return Lowered(builder, overlapping(stages[::-1], config), banded, mover(builder))
 
 
 def _check_needs_no_option(model: QuantizedModel) -> None:

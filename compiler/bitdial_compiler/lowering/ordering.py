@@ -4,27 +4,34 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 
+from bitdial_spec.config import Config
+
 from ..ir import Buffer
+from ..schedule.heuristic_cost import stage_price
 from ..stages import Stage
 from ..stages.maps import MapStage
 from ..stages.matrices import MatrixStage
 from ..stages.rows import RowStage
 
 
-def overlapping(stages: Sequence[Stage]) -> list[Stage]:
-    """Returns the stages in a better order, with those marked that should run in halves."""
+def overlapping(stages: Sequence[Stage], config: Config) -> list[Stage]:
+    """Returns the stages in a better order, each with the row unit's work beside it filled in."""
     stages = _urgent_first(_weights_first(stages))
-    fresh: set[Buffer] = set()
+    cycles = [
+        stage_price(each, 0, each.target.words, config).cycles if _by_pixel(each) else 0 for each in stages
+    ]
+    fresh: dict[Buffer, float] = {}
     for index, stage in enumerate(stages):
         if isinstance(stage, RowStage):
-            fresh |= {stage.target} if _by_pixel(stage) else set()
-            halved = True
+            beside = fresh[stage.target] = cycles[index]
         else:
-            following = stages[index + 1] if index + 1 < len(stages) else stage
-            feeds = _by_pixel(following) and stage.target in following.operands
-            halved, fresh = feeds or not fresh.isdisjoint(stage.operands), set()
-        if halved:
-            stages[index] = dataclasses.replace(stage, halved=True)
+            feeds = index + 1 < len(stages) and stage.target in stages[index + 1].operands
+            beside = sum(fresh.get(buffer, 0) for buffer in stage.operands) + (
+                cycles[index + 1] if feeds else 0
+            )
+            fresh = {}
+        if beside:
+            stages[index] = dataclasses.replace(stage, beside_rows=beside)
     return stages
 
 

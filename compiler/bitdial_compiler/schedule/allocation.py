@@ -62,7 +62,11 @@ def place_resident(words: int, taken: Sequence[Span], lasting: Sequence[Span], c
         for start in (gap.start, gap.end - words)
     ]
 
+    def rank(span: Span) -> tuple[int, int, bool]:
+        at_an_end = span.start == 0 or span.end == capacity
+        return largest_gap([*lasting, span]), largest_gap([*taken, span]), at_an_end
+
     def largest_gap(spans: Sequence[Span]) -> int:
         return max((gap.end - gap.start for gap in gaps(spans, capacity)), default=0)
 
-    return max(choices, key=lambda s: (largest_gap([*lasting, s]), largest_gap([*taken, s])), default=None)
+    return max(choices, key=rank, default=None)

@@ -17,8 +17,8 @@ PLANNING_WIDTH = 4
 """One program serves all bit widths, so it is planned for one in the middle."""
 CONTENTION = 0.05
 """Computing and transferring do not overlap perfectly. This share of the shorter is added to the longer."""
-HALVING = 1.05
-"""The array works in halves only if they take no more than this multiple of the whole's cycles."""
+HIDDEN = 0.4
+"""If the stage before or after the row unit's work runs in halves, it hides this share of that work."""
 
 
 class Price(NamedTuple):
@@ -54,15 +54,18 @@ def stage_price(stage: Stage, start: int, end: int, config: Config) -> Price:
 
 
 def halves(stage: Stage, start: int, end: int, config: Config) -> list[tuple[int, int]]:
-    """Returns the parts in which to compute words `start` to `end`: two if the stage is `halved` and can
-    afford to read its weights twice, and otherwise one.
+    """Returns the parts in which to compute words `start` to `end`: two if that hides more of the row unit's
+    work than it costs to read the weights twice, and otherwise one.
     """
     middle = end - (end - start) // (2 * stage.grain) * stage.grain
-    if not stage.halved or middle == end:
+    if not stage.beside_rows or middle == end:
         return [(start, end)]
     parts = [(start, middle), (middle, end)]
+    if isinstance(stage, RowStage):
+        return parts
     whole, *each = (stage_price(stage, *part, config).cycles for part in [(start, end), *parts])
-    return parts if isinstance(stage, RowStage) or sum(each) <= HALVING * whole else [(start, end)]
+    hidden = HIDDEN * stage.beside_rows * (end - start) / stage.target.words
+    return parts if sum(each) - whole < hidden else [(start, end)]
 
 
 def sliding_cycles(words: int, steps: int, config: Config) -> float:

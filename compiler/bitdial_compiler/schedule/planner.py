@@ -21,11 +21,13 @@ from ..ir import Buffer
 from ..perf.instruction_cycles import DRAIN_CYCLES
 from ..stages import Stage
 from ..stages.rows import RowStage
-from .allocation import LiveRange, Span, allocate, place_resident
-from .heuristic_cost import Price, overlapped, reload_stall, sliding_cycles, stage_price
+from ..stages.turns import PlanesStage
+from .allocation import LiveRange, Span, place_resident
+from .heuristic_cost import HIDDEN, Price, halves, overlapped, reload_stall, sliding_cycles, stage_price
 from .per_sample import PerSample
+from .placement import Layout, Request, place
 from .row_tiles import RowTiles
-from .strips import Strips, StripSchedule, reusable_operand, schedule
+from .strips import Strips, StripSchedule, schedule
 from .tiles import Tiles, tile
 
 type Group = Strips | Tiles | RowTiles | PerSample
@@ -42,6 +44,14 @@ STEP_GROWTH = 1.25
 """Each number of strips that is tried is about this multiple of the one before."""
 
 
+class _Trail(NamedTuple):
+    """Where a group's last stages may still be at work when the other unit starts on the next group."""
+
+    spans: list[Span]
+    row_cycles: float = 0
+    """How long they take if they are the row unit's, and otherwise 0."""
+
+
 class _State(NamedTuple):
     """A plan for the stages up to some cut: its last group, and the state `before` that group."""
 
@@ -49,6 +59,7 @@ class _State(NamedTuple):
     resident: dict[Buffer, Span]
     group: Group | None = None
     before: _State | None = None
+    trail: _Trail = _Trail([])
 
 
 class _Candidate(NamedTuple):
@@ -105,6 +116,7 @@ class _Planner:
         self.states: list[dict[frozenset[Buffer], _State]] = [{} for _ in range(len(stages) + 1)]
         """For each cut, the best state for each set of resident buffers. Cut n lies before stage n."""
         self._prices: dict[tuple[Stage, int], Price] = {}
+        self._halves: dict[tuple[Stage, int], float] = {}
 
     def search(self) -> list[Group]:
         self.states[0][frozenset()] = _State(0, {})
@@ -181,11 +193,15 @@ class _Planner:
         """
         made: set[Buffer] = set()
         touched: set[Buffer] = set()
+        with_rows = False
         crowded = self.pressure[start : start + LONGEST_GROUP].max() > CROWDED * self.capacity
         for index in range(start, min(start + LONGEST_GROUP, len(self.stages))):
             stage = self.stages[index]
             if stage.needs_tiling:
                 return
+            with_rows = with_rows or isinstance(stage, RowStage)
+            if with_rows:  # Its stages overlap well enough as separate groups, if they fit.
+                crowded = self.pressure[start : index + 1].max() > CROWDED * self.capacity
             if made:
                 live = sum(b.words for b in touched if self.last_read.get(b, -1) >= index) * self.batch
                 loads_input = index - start < 3 and touched - self.computed
@@ -195,7 +211,7 @@ class _Planner:
             made.add(stage.target)
             touched.update(b for b in (stage.target, *stage.operands) if b.constant is None)
             yield index + 1
-            if stage in self.pauses:
+            if stage in self.pauses or isinstance(stage, PlanesStage):
                 return
 
     def _step_counts(self, lines: int) -> Iterator[int]:
@@ -212,7 +228,8 @@ class _Planner:
     def _try_strips(self, start: int, end: int, beam: list[_State]) -> bool:
         """Extends the beam's states by the stages from `start` to `end`, run in ever thinner strips.
 
-        It stops once thinner strips no longer lower the cost. Returns whether any schedule fitted.
+        It stops once thinner strips no longer lower the cost or can avoid a clash. Returns whether any
+        schedule fitted.
         """
         stages = self.stages[start:end]
         largest = max(buffer.words for stage in stages for buffer in (stage.target, *stage.operands))
@@ -227,8 +244,8 @@ class _Planner:
                 continue
             if candidate.price.cycles >= best:
                 break
-            costs = [self._extend(state, candidate) for state in beam]
-            if best <= max(costs) < math.inf:
+            costs, clashes = zip(*(self._extend(state, candidate) for state in beam), strict=True)
+            if best <= max(costs) < math.inf and not any(clashes):
                 break
             best, fitted = min(best, max(costs)), fitted or min(costs) < math.inf
         return fitted
@@ -250,6 +267,9 @@ class _Planner:
         last_read = {buffer: index for index, stage in enumerate(stages) for buffer in stage.operands}
         makers = {stage.target: index for index, stage in enumerate(stages)}
         live_ranges, carrying, traffic = {}, {}, {}
+        in_rows = {
+            b for stage in stages if isinstance(stage, RowStage) for b in (stage.target, *stage.operands)
+        }
         for buffer, window in windows.items():
             always = LiveRange(window.words, 0, len(stages))
             live_ranges[buffer] = [always] * min(plan.steps, 2)
@@ -271,11 +291,12 @@ class _Planner:
             if buffer in last_read:  # It passes between two of the stages, and so has a single slot.
                 carried = int(plan.carried(stage).sum())
                 short_lived = not carried and buffer not in self.wanted and self.last_read[buffer] < end
+                short_lived &= buffer not in in_rows  # The row unit works while other stages do.
                 live_ranges[buffer] = [
                     LiveRange(window.words, makers[buffer], last_read[buffer]) if short_lived else always
                 ]
                 if carried:
-                    step_cycles = self._price(stage, int(lines[-1]) // plan.steps).cycles
+                    step_cycles = self._step_cycles(plan, stage)
                     carrying[buffer] = carried, reload_stall(carried, plan.steps, step_cycles, self.config)
         inner = [live_ranges[b][0] for b in makers if self.last_read.get(b, -1) < end]
         peak = max(sum(x.words for x in inner if x.first <= t <= x.last) for t in range(len(stages)))
@@ -287,13 +308,27 @@ class _Planner:
             for lines_made in set(counts):
                 price, times = self._price(stage, lines_made), counts.count(lines_made)
                 cycles, fetched = cycles + times * price.cycles, fetched + times * price.fetched
+        if in_rows:
+            cycles += plan.steps * sum(self._unhidden(plan, *pair) for pair in itertools.pairwise(stages))
         return _Candidate(plan, end, Price(cycles, fetched), live_ranges, carrying, traffic)
 
-    def _extend(self, state: _State, candidate: _Candidate) -> float:
+    def _unhidden(self, plan: StripSchedule, first: Stage, second: Stage) -> float:
+        """Returns the cycles that a step loses if two of its stages are too thin to overlap by halves."""
+        rows, array = (first, second) if isinstance(first, RowStage) else (second, first)
+        if isinstance(array, RowStage) or not isinstance(rows, RowStage):
+            return 0
+        key = array, int(plan.lines[array][-1]) // plan.steps * array.line_words
+        if key not in self._halves:
+            whole, *parts = (0, key[1]), *halves(array, 0, key[1], self.config)
+            prices = [stage_price(array, *part, self.config).cycles for part in (whole, *parts)]
+            self._halves[key] = sum(prices[1:]) - prices[0] if len(parts) > 1 else math.inf
+        return min(self._halves[key], HIDDEN * self._step_cycles(plan, rows))
+
+    def _extend(self, state: _State, candidate: _Candidate) -> tuple[float, bool]:
         """Follows `state` with the candidate, once for each choice of which of its results stay resident.
 
-        Returns the cycles of the slowest choice. It returns infinity if a choice did not fit, since that one
-        might fit with thinner strips.
+        Returns the cycles of the slowest choice, and whether any clashes with the other unit's work. The cycles
+        are infinite if a choice did not fit, since that one might fit with thinner strips.
         """
         stages, end = candidate.schedule.stages, candidate.end
         made = [stage.target for stage in stages]
@@ -302,7 +337,7 @@ class _Planner:
         room = self.capacity - sum(span.end - span.start for span in lasting.values())
         # Only the last three that could fit are considered, which limits the choices to eight.
         small = [buffer for buffer in later if self.batch * buffer.words <= room][-3:]
-        costs = []
+        costs, clashes = [], False
         for staying in itertools.chain(*(itertools.combinations(small, n) for n in range(len(small) + 1))):
             stored = [b for b in made if b in self.wanted or (b in later and b not in staying)]
             moving = [b for b in candidate.traffic if b in stored or not (b in made or b in state.resident)]
@@ -310,13 +345,19 @@ class _Planner:
             key = frozenset([*lasting, *staying])
             incumbent = self.states[end].get(key)
             if incumbent is None or state.cycles + cycles < incumbent.cycles:
-                placed = self._place(state, lasting, candidate, staying, stored, reloaded)
-                if placed is None:
+                request = Request(candidate.schedule, candidate.live_ranges, state.resident, lasting, staying)
+                if (placed := self._follow(state, request, end)) is None:
                     costs.append(math.inf)
                     continue
-                self.states[end][key] = _State(state.cycles + cycles, *placed, state)
+                layout, trail, lost = placed
+                cycles, clashes = cycles + lost, clashes or lost > 0
+                if incumbent is None or state.cycles + cycles < incumbent.cycles:
+                    resident = {buffer: span.start for buffer, span in layout.resident.items()}
+                    slots = {buffer: [span.start for span in spans] for buffer, spans in layout.slots.items()}
+                    group = Strips(candidate.schedule, resident, slots, request.loaded, stored, reloaded)
+                    self.states[end][key] = _State(state.cycles + cycles, layout.after, group, state, trail)
             costs.append(cycles)
-        return max(costs)
+        return max(costs), clashes
 
     def _cycles(
         self, candidate: _Candidate, staying: Sequence[Buffer], stored: list[Buffer], moving: list[Buffer]
@@ -338,52 +379,38 @@ class _Planner:
                 reloaded.append(buffer)
         return best, reloaded
 
-    def _place(
-        self,
-        state: _State,
-        lasting: dict[Buffer, Span],
-        candidate: _Candidate,
-        staying: Sequence[Buffer],
-        stored: list[Buffer],
-        reloaded: list[Buffer],
-    ) -> tuple[dict[Buffer, Span], Strips] | None:
-        """Assigns each buffer of a group its scratchpad address.
+    def _follow(self, state: _State, request: Request, end: int) -> tuple[Layout, _Trail, float] | None:
+        """Places a group's buffers. Returns their layout, its trail, and the cycles lost to clashes.
 
-        Returns the buffers that are resident after the group and the group itself, or None if they do not
-        fit. `lasting` are the buffers that were resident before it and are still needed after it.
+        The array and the row unit overlap only if one does not write where the other is still at work. So a
+        group avoids the trail of the other unit, and one of the row unit leaves room for the next result.
         """
-        plan = candidate.schedule
-        made = {stage.target for stage in plan.stages}
-        loaded = [buffer for buffer in plan.windows if buffer not in made and buffer not in state.resident]
-        during, after = dict(state.resident), dict(lasting)
-        for stage in plan.stages:
-            if stage.target not in staying:
-                continue
-            # A sum can overwrite its residual. The residual is either resident already, or is loaded straight
-            # into the sum's place.
-            residual = reusable_operand(plan, stage, self.needs)
-            span = during.get(residual) if residual else None
-            if span is None or span in after.values():
-                words = self.batch * stage.target.words
-                span = place_resident(words, list(during.values()), list(after.values()), self.capacity)
-            if span is None:
-                return None
-            during[stage.target] = after[stage.target] = span
-            if (
-                residual
-                and residual in loaded
-                and sum(residual in other.operands for other in plan.stages) == 1
-            ):
-                during[residual] = span
-        live_ranges = {
-            buffer: ranges for buffer, ranges in candidate.live_ranges.items() if buffer not in during
-        }
-        found = allocate(
-            [x for ranges in live_ranges.values() for x in ranges], list(during.values()), self.capacity
-        )
-        if found is None:
+        plan, before, lost = request.plan, state.trail, 0.0
+        in_rows = [isinstance(stage, RowStage) for stage in plan.stages]
+        given = request, self.needs, self.batch, self.capacity
+        changes = bool(before.row_cycles) != in_rows[0]
+        # The row unit can follow the array through a buffer of the same size, half by half.
+        follows = self.batch * plan.stages[0].target.words if in_rows[0] else 0
+        layout = place(*given, [s for s in before.spans if s.end - s.start != follows]) if changes else None
+        if layout is None:
+            layout = place(*given, ())
+            lost = (before.row_cycles or self._step_cycles(plan, plan.stages[0]) / 2) if changes else 0
+        if layout is None:
             return None
-        addresses = iter(found)
-        slots = {buffer: [next(addresses) for _ in ranges] for buffer, ranges in live_ranges.items()}
-        resident = {buffer: span.start for buffer, span in during.items()}
-        return after, Strips(plan, resident, slots, loaded, stored, reloaded)
+        tail = list(itertools.takewhile(lambda stage: isinstance(stage, RowStage), reversed(plan.stages)))
+        buffers = {b for stage in tail or plan.stages[-1:] for b in (stage.target, *stage.operands)}
+        spans = [span for buffer in buffers for span in layout.spans(buffer)]
+        steps = plan.steps if all(in_rows) else 1
+        trail = _Trail(spans, steps * sum(self._step_cycles(plan, stage) for stage in tail))
+        if all(in_rows) and before.row_cycles:
+            trail = _Trail([*before.spans, *spans], before.row_cycles + trail.row_cycles)
+        if tail and end < len(self.stages) and not isinstance(following := self.stages[end], RowStage):
+            words, kept = self.batch * following.target.words, list(layout.after.values())
+            beside, clear = (
+                place_resident(words, each, (), self.capacity) for each in (kept, kept + trail.spans)
+            )
+            lost += trail.row_cycles / 2 if beside and not clear and not following.overwritable else 0
+        return layout, trail, lost
+
+    def _step_cycles(self, plan: StripSchedule, stage: Stage) -> float:
+        return self._price(stage, int(plan.lines[stage][-1]) // plan.steps).cycles

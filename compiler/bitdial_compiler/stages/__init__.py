@@ -23,8 +23,11 @@ class Stage:
     pieces: tuple[Piece, ...]
     pinned: bool = False
     """Whether its layer stays at 8 bits when the model runs at one narrower bit width."""
-    halved: bool = False
-    """Whether to work in two halves, so that the array and the row unit can each take one at a time."""
+    beside_rows: float = 0
+    """The cycles for one sample of the row unit's work that directly follows or precedes it, or that it is.
+
+    If it works in two halves, the array and the row unit can each take one at a time.
+    """
 
     @property
     def lines(self) -> int:
