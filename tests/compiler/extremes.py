@@ -26,8 +26,38 @@ EXTREMES = {
     "a gather of nothing": lambda s: s.gather((s.input(2, 2, 3), [-1, -1], [0], [0, 1])),
 }
 
+ROW_EXTREMES = {
+    "a norm longer than the scratchpad": lambda s: s.norm(s.input(1, 2, 2203, int16=True)),
+    "a softmax longer than the scratchpad": lambda s: s.softmax(s.input(2, 1, 4101), int16=True),
+    "a product longer than the scratchpad": lambda s: s.product(s.input(1, 9, 1501), s.input(1, 9, 1501)),
+    "groups that fit only some at a time": lambda s: s.norm(s.input(7, 9, 66), groups=22, int16=True),
+    "a group larger than the scratchpad": lambda s: s.norm(s.input(20, 15, 15), "rms", groups=3),
+    "a transposition larger than the scratchpad": lambda s: s.transpose(s.input(2, 270, 43)),
+    "attention whose planes do not fit": lambda s: s.attention(
+        s.input(1, 5, 6, zero_point=0), s.input(1, 700, 6), s.input(1, 700, 18), 2, mask=s.input(1, 1, 700)
+    ),
+    "heads that are divided by one long row": lambda s: s.divide(
+        s.input(1, 2, 18), s.exp(s.input(2, 2, 4100)), 2
+    ),
+    "a bias larger than the scratchpad": lambda s: s.matmul(
+        s.input(2, 40, 16, zero_point=0),
+        s.input(2, 50, 16),
+        2,
+        transposed=True,
+        residual=s.constant(2, 40, 50, int16=True),
+    ),
+    "a product with its own source added": lambda s: s.matmul(
+        x := s.input(1, 30, 8, zero_point=0), s.input(1, 8, 8), transposed=True, residual=x
+    ),
+    "a reshape to one long pixel": lambda s: s.reshape(s.input(30, 20, 9, int16=True), 1, 1),
+    "a resize of rows longer than the scratchpad": lambda s: s.interpolate(
+        s.interpolate(s.input(2, 150, 32), 0, 3), 1, 201, corners=True
+    ),
+}
+"""These need the option `transformers`."""
+
 
 def extreme_model(name):
     sketch = Sketch()
-    EXTREMES[name](sketch)
+    (EXTREMES | ROW_EXTREMES)[name](sketch)
     return sketch.model()

@@ -7,13 +7,13 @@ import itertools
 
 import numpy as np
 
+from bitdial_sim.benches.row_model import RowModel
 from bitdial_spec import isa
 from bitdial_spec.config import LOOKUP_SLOTS
 from bitdial_spec.fields import bit_fields
 from bitdial_spec.isa import LOOKUP_SETS, Mode, Opcode, queue_of, waits_of
 from bitdial_spec.layers import CHANNEL_TABLES, FIXED_BITS, FRACTION_BITS
 from bitdial_spec.packing import BLANK_SHIFT, TableEntry
-from compiler.row_machine import RowUnit
 
 ORDERS = [
     (*order[:place], 3, *order[place:])
@@ -52,7 +52,7 @@ class Machine:
             waits = waits_of(instruction)
             assert all(wait <= len(queue) for wait, queue in zip(waits, queues, strict=True))
             queues[queue_of(instruction)].append((instruction, waits))
-        self.unwritten, rows = [], RowUnit(self.chip)
+        self.unwritten, rows = [], RowModel(self.chip)
         while ready := [
             queue
             for queue in self.order

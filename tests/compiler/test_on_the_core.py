@@ -1,5 +1,7 @@
 """Compiled programs on the RTL."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -7,13 +9,21 @@ from bitdial_compiler import compile_model, estimate
 from bitdial_driver import CoreDevice
 from bitdial_golden.reference import run_codes
 from bitdial_sim import Simulator
-from bitdial_sim.stimulus import random_inputs, random_model, random_widths
+from bitdial_sim.stimulus import (
+    MOVING_KINDS,
+    ROW_KINDS,
+    kinds_for,
+    random_inputs,
+    random_model,
+    random_widths,
+)
 from bitdial_spec.config import PRESETS
-from compiler.extremes import EXTREMES, extreme_model
+from compiler.extremes import EXTREMES, ROW_EXTREMES, extreme_model
 from cycles import measure
 from shapes import SHAPES
 
 TINY, REFERENCE = PRESETS["tiny"], PRESETS["reference"]
+WITH_ROWS = dataclasses.replace(TINY, transformers=True)
 
 
 def check(model, seed, batch=1, stalls=0, config=TINY, slack=200):
@@ -58,3 +68,15 @@ def test_the_mlperf_tiny_shapes_keep_their_speed(network, at_8_bits, at_4_bits):
     assert cycles[7] <= at_8_bits
     assert cycles[3] <= at_4_bits
     assert [row.estimate for row in rows] == pytest.approx(cycles, rel=0.05)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_transformer_layers_equal_golden(seed):
+    kinds = [*MOVING_KINDS, *ROW_KINDS] if seed % 3 else kinds_for(WITH_ROWS)
+    model = random_model(WITH_ROWS, seed, layers=4, elements=[500, 2000, 8000][seed // 8], kinds=kinds)
+    check(model, seed, batch=1 + seed % 4 // 3, stalls=seed % 2 * 0.3, config=WITH_ROWS)
+
+
+@pytest.mark.parametrize("name", ROW_EXTREMES)
+def test_extreme_shapes_of_transformer_layers(name):
+    check(extreme_model(name), 0, config=WITH_ROWS)

@@ -32,6 +32,10 @@ def written_in_place(builder: Builder, part: Part, picks: Integers, target: Valu
         return None
     if not all(_writes_single_pixels(piece, source.pixel_words) for piece in stage.pieces):
         return None
+    # A row of positions must lie in one line of the target, which a permutation's or a reshape's need not.
+    line_words = source.row_words if source.height > 1 else source.pixel_words
+    if line_words % stage.line_words and any(piece.rows.positions > 1 for piece in stage.pieces):
+        return None
 
     def moved(axis: Axis, offset: int) -> Axis:
         pixels, words = divmod(axis.target, source.pixel_words)

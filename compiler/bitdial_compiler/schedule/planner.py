@@ -327,8 +327,8 @@ class _Planner:
     def _extend(self, state: _State, candidate: _Candidate) -> tuple[float, bool]:
         """Follows `state` with the candidate, once for each choice of which of its results stay resident.
 
-        Returns the cycles of the slowest choice, and whether any clashes with the other unit's work. The cycles
-        are infinite if a choice did not fit, since that one might fit with thinner strips.
+        Returns the cycles of the slowest choice, and whether any clashes with the other unit's work. The
+        cycles are infinite if a choice did not fit, since that one might fit with thinner strips.
         """
         stages, end = candidate.schedule.stages, candidate.end
         made = [stage.target for stage in stages]

@@ -10,7 +10,7 @@ from bitdial_golden.reference import run_codes
 from bitdial_spec.layers import WIDTHS
 from bitdial_spec.model import Bits, QuantizedModel
 
-from ..stimulus import KINDS, Sketch, random_inputs, random_model, random_widths
+from ..stimulus import KINDS, Sketch, kinds_for, random_inputs, random_model, random_widths
 from .bus import CHANNELS, BusTransport, bus_test
 from .environment import CONFIG
 
@@ -47,7 +47,7 @@ def one_upload_at_every_width(bus: BusTransport) -> None:
 @bus_test(cycles=200_000)
 def each_kind_of_layer(bus: BusTransport) -> None:
     device = CoreDevice(bus, patience=TIMEOUT_CYCLES)
-    for kind in KINDS:
+    for kind in kinds_for(CONFIG):
         model = _small_model(bus, layers=1, kinds=[kind])
         _check(bus, device.load(model, batch=1), random_widths(model, _seed(bus)), f"a {kind} layer")
 
@@ -56,7 +56,8 @@ def each_kind_of_layer(bus: BusTransport) -> None:
 def random_graphs_take_turns(bus: BusTransport) -> None:
     """Runs three models twice each, with new bit widths and stalls and no reset. One keeps every tensor."""
     device = CoreDevice(bus, patience=TIMEOUT_CYCLES)
-    first, second, third = (_small_model(bus, layers=3, kinds=KINDS) for _ in range(3))
+    choices = KINDS, kinds_for(CONFIG), kinds_for(CONFIG)
+    first, second, third = (_small_model(bus, layers=3, kinds=kinds) for kinds in choices)
     nets = [
         device.load(first, batch=1),
         device.load(second, batch=2),

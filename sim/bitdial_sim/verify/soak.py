@@ -16,7 +16,7 @@ from bitdial_spec.model import QuantizedModel
 from bitdial_spec.registers import REGISTERS, Control
 
 from ..simulator import Simulator
-from ..stimulus import KINDS, random_inputs, random_model, random_widths
+from ..stimulus import KINDS, kinds_for, random_inputs, random_model, random_widths
 from ..tools.design import core_sources
 from .power_up import without_initial_values
 
@@ -100,7 +100,7 @@ def _soak(name: str, config: Config, seeds: Sequence[int]) -> Soaked:
         for seed in seeds:
             pick = np.random.default_rng(seed).choice
             size = {"layers": int(pick([1, 1, 1, 3, 5, 8])), "elements": int(pick([300, 1500, 6000]))}
-            model = random_model(config, seed, **size, kinds=KINDS)
+            model = random_model(config, seed, **size, kinds=kinds_for(config) if seed % 3 else KINDS)
             rate, latency = int(pick([2, 5, 16])), int(pick([1, 20, 100]))
             timed = replace(config, memory_bytes_per_cycle=rate, memory_latency=latency)
             stalls, poison = float(pick([0.05, 0.3, 0.6])), int(pick([0x7F, 0x80, 0xFF]))
