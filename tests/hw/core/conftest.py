@@ -13,14 +13,14 @@ from bitdial_spec.registers import REGISTERS, Control, Fault, Status
 class Host:
     """The core's window lies inside a larger memory, so that a stray access would succeed and be seen."""
 
-    config = PRESETS["tiny"]
     MARGIN = 0x1000
     SIZE = 0x10000
     PROGRAM = 0xE000
     LIMIT = 100_000
     """Cycles for any one wait."""
 
-    def __init__(self, **options):
+    def __init__(self, config=PRESETS["tiny"], **options):
+        self.config = config
         self.simulator = Simulator(self.config, **options)
         self.random = random.Random(options.get("seed", 0))
         self.simulator.write_memory(0, self.random.randbytes(self.SIZE + 2 * self.MARGIN))

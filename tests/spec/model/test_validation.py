@@ -9,6 +9,9 @@ import pytest
 from msgspec.structs import replace
 
 from bitdial_golden import reference
+from bitdial_sim.stimulus import random_inputs, random_model
+from bitdial_sim.stimulus.random_sequences import MOVING_KINDS, ROW_KINDS
+from bitdial_spec.config import Config
 from bitdial_spec.errors import BitdialError
 from bitdial_spec.limits import MAX_LAYERS
 from bitdial_spec.model import modelfile
@@ -55,6 +58,24 @@ def test_what_passes_runs():
                 reference.run(model, x, 3)
                 ran += 1
     assert refused > 500 and ran > 100
+
+
+@pytest.mark.parametrize("kind", [*MOVING_KINDS, *ROW_KINDS])
+def test_a_layer_of_a_transformer_is_saved_whole_and_what_passes_runs(kind, tmp_path):
+    valid = random_model(Config(), 1, layers=1, elements=100, kinds=[kind])
+    modelfile.save(valid, tmp_path / "model.bitdial")
+    assert modelfile.encode(modelfile.load(tmp_path / "model.bitdial")) == modelfile.encode(valid)
+    refused = 0
+    for field in "layers", "tensors":
+        for value in mutations(getattr(valid, field)):
+            model = replace(valid, **{field: value})
+            try:
+                validate(model)
+            except BitdialError:
+                refused += 1
+            else:
+                reference.run_codes(model, random_inputs(model, 0), 8)
+    assert refused > 20
 
 
 def with_first_layer(**fields):
