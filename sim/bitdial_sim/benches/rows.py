@@ -228,6 +228,18 @@ async def the_longest_table_and_work_in_place(dut: Any) -> None:
     await bench.check(longest, exp, short, short, stalls=0.2)
 
 
+@limited_test(cycles=30_000)
+async def results_wait_for_the_port(dut: Any) -> None:
+    """Words queue up behind a statistic, and each then gives two results while the port is mostly stalled."""
+    bench = await _Bench(dut).reset()
+    row = bench.row(
+        Operation.NORM, 160, source_int16=0, target_int16=1, inner=1, outer=1, gains=Gains.UNIFORM
+    )
+    for _ in range(4):
+        bench.fill(0, 5000)
+        await bench.check(replace(row, gain=LIMIT // 8), stalls=0.7)
+
+
 @limited_test(cycles=60_000)
 async def turns_and_planes(dut: Any) -> None:
     bench = await _Bench(dut).reset()

@@ -111,7 +111,8 @@ _TABLE = {
     ],
     "core/rows/unpacker": [
         ("statistic-not-awaited", "self.statistics.valid | ~needs_statistic", "1", _NORMS),
-        ("results-overflow", "reserved < QUEUE_DEPTH - 1", "reserved < QUEUE_DEPTH + 8", _TURNS),
+        ("results-overflow", "reserved < QUEUE_DEPTH - 1", "reserved < QUEUE_DEPTH + 8",
+         "rows.results_wait_for_the_port"),
         ("padding-beats-the-maximum", "Mux(job.other_int16 & ~job.turns, 0, filler)", "filler", _SOFTMAX),
         ("unsigned-pair-maximum", "less(low.as_signed(), high.as_signed())", "less(low, high)", _SOFTMAX),
     ],
