@@ -95,7 +95,7 @@ def depthwise_sweeps(bus: BusTransport) -> None:
     x = sketch.conv(x, channels, (1, 7), pads=(0, 3, 0, 3), groups=channels)
     sketch.average_pool(x, (1, 5), pads=(0, 0, 0, 0))
     sketch.conv(x, channels, (1, 5), 2, (0, 2, 0, 2), groups=channels)
-    sketch.conv(x, channels, (2, 7), (1, 9), groups=channels)
+    sketch.average_pool(x, (2, 7), (1, 9))
     sketch.conv(sketch.input(12, 2, channels), channels, (3, 1), pads=(1, 0, 1, 0), groups=channels)
     net = CoreDevice(bus, patience=TIMEOUT_CYCLES).load(sketch.model(), batch=1)
     for width in 8, 3:
