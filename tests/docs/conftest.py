@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import bitdial
 from scale import Network, samples
+from support.tflite_files import classifier
 
 LAYERS = 6
 X = torch.from_numpy(samples(128))
@@ -44,6 +45,8 @@ def originals(tmp_path_factory, module, labels):
     quantize_static(
         folder / "any.onnx", folder / "int8.onnx", SimpleNamespace(get_next=lambda: next(feeds, None))
     )
+    torch.export.save(torch.export.export(module, (X[:1],)), folder / "any.pt2")
+    classifier().quantized(X[:4, :, :8, :9].permute(0, 2, 3, 1).numpy(), "int8").save(folder / "int8.tflite")
     save_file(module.state_dict(), folder / "any.safetensors")
     model = bitdial.quantize(folder / "any.onnx", X)
     model.with_images(bitdial.ImageOptions()).save(folder / "any.bitdial")
@@ -59,8 +62,13 @@ def originals(tmp_path_factory, module, labels):
 
 
 @pytest.fixture
-def provide(originals, tmp_path, monkeypatch):
-    """Returns a function that creates a file or folder that an example names, unless it exists already."""
+def provide(originals, module, tmp_path, monkeypatch):
+    """Returns a function that creates a file or folder that an example names, unless it exists already.
+
+    Any timm model is the tiny network too.
+    """
+    monkeypatch.setattr(module, "pretrained_cfg", {"input_size": X.shape[1:], "mean": [0], "std": [1]}, False)
+    monkeypatch.setattr("timm.create_model", lambda *_, **__: module)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
 

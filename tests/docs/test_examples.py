@@ -81,7 +81,7 @@ def test_scripts_in_the_text_accept_their_arguments(line, provide):
 
 
 def run_python(code, page, provide, names):
-    for name in re.findall(r'"([^"\s]+\.(?:onnx|bitdial|npy|npz|jpg|png))"', code):
+    for name in re.findall(r'"([^"\s]+\.(?:onnx|tflite|pt2|bitdial|npy|npz|jpg|png))"', code):
         provide(name)
     exec(compile(code, page, "exec"), names)
 
