@@ -134,9 +134,8 @@ class Program:
 
 def is_exported(module: nn.Module) -> bool:
     """Returns whether a module is a graph from `torch.export`, such as `convert_pt2e` returns."""
-    return isinstance(module, fx.GraphModule) and any(
-        isinstance(node.target, torch._ops.OpOverload) for node in module.graph.nodes
-    )
+    nodes = module.graph.nodes if isinstance(module, fx.GraphModule) else ()
+    return any(isinstance(node.target, torch._ops.OpOverload) and "val" in node.meta for node in nodes)
 
 
 def from_graph(module: fx.GraphModule) -> Program:

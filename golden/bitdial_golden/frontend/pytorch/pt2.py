@@ -6,6 +6,7 @@ reads the JSON itself: an operator is only looked up by its name, and a size is 
 
 import ast
 import builtins
+import lzma
 import operator
 import zipfile
 import zlib
@@ -45,8 +46,8 @@ FORBIDDEN_NAMES = frozenset(dir(builtins)) - {
     "round",
 }
 DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, SyntaxError),
-    *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError),
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError, SyntaxError),
+    *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, MemoryError),
 )
 
 
@@ -159,6 +160,8 @@ def _add_graph(path: Path, program: Program, graph: Any, prefix: str, operands: 
             key if key and (is_operator or not target) else str(at): value
             for at, (key, value) in enumerate(inputs)
         }
+        if op.lstrip("_").startswith(("assert", "sym_constrain")):
+            continue
         writes = target._schema.is_mutable if is_operator else op.endswith("_") or not results
         whole = results[0] if len(results) == 1 else results
         name = prefix + whole.name if isinstance(whole, Ref) else name
@@ -186,7 +189,9 @@ def _operator(path: Path, name: str) -> tuple[str, Any]:
     match name.split("."):
         case ["torch", "ops", "aten", op, overload]:
             target = getattr(getattr(torch.ops.aten, op, None), overload, None)
-            return op, target if isinstance(target, torch._ops.OpOverload) else None
+            # The same names have overloads for TorchScript's lists and strings.
+            on_tensors = isinstance(target, torch._ops.OpOverload) and "Tensor" in str(target._schema)
+            return op, target if on_tensors else None
         case ["torch", "ops", _, op, *_]:
             return op, None
         case ["_operator", "getitem"]:

@@ -66,11 +66,14 @@ class Replay(nn.Module):
         super().__init__()
         self._read = lambda: program  # Hidden in a function, so that tracing does not search it for tensors.
         self._batch, self._buffer_names = batch, {}
-        for index, (name, value) in enumerate(program.stored.items()):
+        by_identity: dict[int, str] = {}
+        for name, value in program.stored.items():
             if isinstance(value, torch.Tensor):
-                self._buffer_names[name] = re.sub(r"[^A-Za-z0-9]", "_", name[:100]) + f"_{index}"
-                copy = value.detach().to("cpu", _normalized(value.dtype), copy=True)
-                self.register_buffer(self._buffer_names[name], copy)
+                if id(value) not in by_identity:
+                    by_identity[id(value)] = re.sub(r"[^A-Za-z0-9]", "_", name[:100]) + f"_{len(by_identity)}"
+                    copy = value.detach().to("cpu", _normalized(value.dtype), copy=True)
+                    self.register_buffer(by_identity[id(value)], copy)
+                self._buffer_names[name] = by_identity[id(value)]
 
     def forward(self, *inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         program = self._read()

@@ -3,10 +3,9 @@
 A flatbuffer is read in place and carries no checksum, so every count and index is checked before it is used.
 """
 
-import contextlib
 import math
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -126,14 +125,8 @@ def open_tflite(path: Path) -> TfliteFile:
     contents = path.read_bytes()
     if contents[4:8] != b"TFL3":
         raise BitdialError(f"{path} is not a TFLite model, or is damaged: it lacks the mark TFL3")
-    with _reporting_damage(path):
-        return _Parser(path, contents).file()
-
-
-@contextlib.contextmanager
-def _reporting_damage(path: Path) -> Iterator[None]:
     try:
-        yield
+        return _Parser(path, contents).file()
     except DAMAGE as error:
         raise BitdialError(
             f"{path} is a TFLite model that is damaged or cut short ({error!s:.100})"

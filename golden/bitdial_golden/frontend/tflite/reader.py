@@ -196,11 +196,8 @@ class _Reader:
 
     def _known_shape(self, index: int) -> Numbers | None:
         tensor = self.graph.tensors[index]
-        return (
-            tensor.shape
-            if tensor.shape and self.built_in == 1 and min(tensor.signature[1:], default=0) >= 0
-            else None
-        )
+        is_fixed = self.built_in == 1 and min(tensor.signature[1:], default=0) >= 0
+        return tensor.shape if tensor.shape and is_fixed else None
 
     def _value(self, index: int) -> Any:
         if index not in self.values:
@@ -213,9 +210,8 @@ class _Reader:
                 )
             value = stored_elements(tensor)
             if coding := coding_of(tensor, value):
-                self.qparams[index] = (
-                    quantized.element_qparams(coding, value.shape) if self.keeps_codes else None
-                )
+                if self.keeps_codes:
+                    self.qparams[index] = quantized.element_qparams(coding, value.shape)
                 value = quantized.dequantize(value, coding)
             self.values[index] = value
         return self.values[index]
