@@ -99,10 +99,8 @@ class _Converter:
         random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         # `zeros_like` and similar read only the shape of their argument, so their results are constant.
         if variables and op.endswith("_like") and not random:
-            args, variables = (
-                (torch.zeros(args[0].shape, dtype=node.args[0].meta["val"].dtype), *args[1:]),
-                (),
-            )  # type: ignore[union-attr]
+            dtype = node.all_input_nodes[0].meta["val"].dtype
+            args, variables = (torch.zeros(args[0].shape, dtype=dtype), *args[1:]), ()
         if any(each.shapeless for each in variables):
             raise Unsupported("" if op in OPERATORS or op.startswith("bitdial::") else UNKNOWN_OPERATOR)
         if schema and not variables and (not random or "dropout" in op):

@@ -176,7 +176,7 @@ def _named_results(
     """Returns the values that the step `name` makes, adding a step for each if there are several."""
     if isinstance(results, Ref):
         return {results.name: Ref(name)}
-    values = {}
+    values: dict[str, Ref] = {}
     for index, item in enumerate(results or ()):
         part = prefix + item.name if isinstance(item, Ref) else f"{name}.{index}"
         program.add_item(part, Ref(name), index, modules)

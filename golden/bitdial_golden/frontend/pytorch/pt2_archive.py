@@ -57,7 +57,8 @@ class Archive:
 
     def tensors(self) -> dict[str, Any]:
         """Returns the parameters, buffers and constants, by name."""
-        tensors, entries = {}, {}
+        tensors: dict[str, Any] = {}
+        entries: dict[str, Any] = {}
         for kind in "weights", "constants":
             if (listing := f"data/{kind}/{self.model}_{kind}_config.json") in self.members:
                 entries |= {name: (kind, entry) for name, entry in self._json(listing)["config"].items()}

@@ -49,7 +49,7 @@ def quantize(
     high: int,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    arrays = [each.detach().numpy() for each in (x, scale, zero_point)]
+    arrays: Any = [each.detach().numpy() for each in (x, scale, zero_point)]
     return torch.tensor(np.asarray(quantized.quantize(arrays[0], coding(*arrays, axis, low, high)))).to(dtype)
 
 
@@ -57,7 +57,7 @@ def quantize(
 def dequantize(
     x: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor, axis: int, low: int, high: int
 ) -> torch.Tensor:
-    arrays = [each.detach().numpy() for each in (x, scale, zero_point)]
+    arrays: Any = [each.detach().numpy() for each in (x, scale, zero_point)]
     return torch.tensor(quantized.dequantize(arrays[0], coding(*arrays, axis, low, high)))
 
 

@@ -79,7 +79,8 @@ class Replay(nn.Module):
         program = self._read()
         values = {name: getattr(self, buffer) for name, buffer in self._buffer_names.items()}
         values |= zip(program.inputs, inputs, strict=True)
-        variable, failed, lost_writes = set(program.inputs), set[str](), {}
+        variable, failed = set(program.inputs), set[str]()
+        lost_writes: dict[str, torch.Tensor] = {}
         last_reader = {name: step for step in program.steps for name in step.reads}
         wanted, results = set(program.outputs.values()), {}
         for step in program.steps:

@@ -241,8 +241,10 @@ class _Parser:
             options.Init(table.Bytes, table.Pos)
         fields = "DecompositionSubgraphIndex", "ElseSubgraphIndex", "ThenSubgraphIndex"
         called = (getattr(options, field)() for field in fields if hasattr(options, field))
+        kind, custom = kinds[operator.OpcodeIndex()]
         return Operator(
-            *kinds[operator.OpcodeIndex()],
+            kind=kind,
+            custom=custom,
             inputs=self._indices(operator.InputsAsNumpy(), tensors, least=-1),
             outputs=self._indices(operator.OutputsAsNumpy(), tensors),
             options=options,

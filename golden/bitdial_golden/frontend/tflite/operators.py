@@ -106,7 +106,8 @@ def _minimum(x: Any, axes: list[int], keep: bool) -> Any:
 
 
 def _product(x: Any, axes: list[int], keep: bool) -> Any:
-    return constant(x, "operand").prod(tuple(set(axes)), keepdims=keep)
+    factors: Any = constant(x, "operand")
+    return factors.prod(tuple(set(axes)), keepdims=keep)
 
 
 def _cumsum(call: TfliteCall) -> Node:

@@ -4,7 +4,6 @@ Every tensor is carried as real values. A quantized one is rounded where it is m
 """
 
 import logging
-import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -138,6 +137,7 @@ def _network(
     graph, names, *_ = entry
     reader = _Reader(file, graph, names, built_in)
     inputs, outputs = [], []
+    value: Any
     try:
         for index, shape in zip(entry.inputs, shapes, strict=True):
             tensor, node = graph.tensors[index], input_node(names[index], (count, *shape[1:]))
@@ -204,7 +204,7 @@ class _Reader:
             tensor = self.graph.tensors[index]
             if tensor.is_state:
                 raise Unsupported(f"it keeps state in {tensor.name!r:.100}; make that an input and an output")
-            if tensor.contents is None and math.prod(tensor.shape):
+            if tensor.contents is None and all(tensor.shape):
                 raise BitdialError(
                     f"{self.file.path} is damaged: {tensor.name!r:.100} is read before it is made"
                 )
