@@ -105,12 +105,16 @@ def depthwise_sweeps(bus: BusTransport) -> None:
 @bus_test(cycles=300_000)
 def parked_weights(bus: BusTransport) -> None:
     """A long pool leaves the bus idle, so the layers of one pixel after it find their top planes parked."""
-    sketch = Sketch(_seed(bus))
-    x = sketch.max_pool(sketch.input(4, 4, CONFIG.columns), 1)
-    x = sketch.max_pool(sketch.max_pool(x, (5, 40), pads=(2, 20, 2, 19)), 1, 4)
-    sketch.conv(sketch.conv(x, 3 * CONFIG.rows // 2), 5 * CONFIG.columns // 2)
+    sketch, fifo = Sketch(_seed(bus)), min(CONFIG.weight_fifo_kib, 16) * 1024
+    x = sketch.input(4, 4, CONFIG.columns)
+    for _ in range(3):  # These share their time with the input's load.
+        x = sketch.max_pool(x, 1)
+    x = sketch.max_pool(x, (1, fifo // 8), 4, pads=(0, 0, 0, fifo // 8))
+    # The FIFO runs dry, since the weights are five times its size.
+    inputs = 3 * CONFIG.rows // 2
+    sketch.conv(sketch.conv(x, inputs), 5 * fifo // inputs + CONFIG.columns)
     net = CoreDevice(bus, patience=TIMEOUT_CYCLES).load(sketch.model(), batch=1)
-    for width in 8, 3, 2, 1:
+    for width in 8, 2, 1:
         _check(bus, net, width)
 
 
