@@ -140,5 +140,21 @@ class Finish(Record, frozen=True, kw_only=True):
             check_range("the residual's multiplier", residual.multiplier, 0, largest)
 
 
+class PlainLayer(Record, frozen=True, kw_only=True):
+    """The base of the layers that have a source and no `Finish`."""
+
+    name: str
+    source: str
+    target: str
+
+    @property
+    def operands(self) -> list[str]:
+        return [self.source]
+
+    @property
+    def finish(self) -> None:
+        """There is no residual and no lookup table."""
+
+
 def check_one_table(finish: Finish) -> None:
     require(not finish.by_channel, "it has several lookup tables, which only a convolution can have")

@@ -24,7 +24,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..checks import check_array, check_range, require
 from ..limits import MAX_TENSOR_ELEMENTS, check_limit
-from .base import Factor, Record, Tensor
+from .base import Factor, PlainLayer, Record, Tensor
 
 OPERAND_BITS = 18
 """The width of a scaled value, a gain and an offset, all signed."""
@@ -112,20 +112,8 @@ class Rescale(Record, frozen=True, kw_only=True):
             check_range(f"one {what}", values, -_LIMIT, _LIMIT - 1)
 
 
-class _Rows(Record, frozen=True, kw_only=True):
+class _Rows(PlainLayer, frozen=True, kw_only=True):
     """A layer of the row unit. Its target has the shape of its source."""
-
-    name: str
-    source: str
-    target: str
-
-    @property
-    def operands(self) -> list[str]:
-        return [self.source]
-
-    @property
-    def finish(self) -> None:
-        """The row unit has no residual and no lookup table."""
 
     def check(self, tensors: Mapping[str, Tensor]) -> None:
         source, target = tensors[self.source], tensors[self.target]

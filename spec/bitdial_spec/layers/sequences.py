@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..checks import check_array, check_range, require
 from ..limits import MAX_TENSOR_ELEMENTS, check_limit
-from .base import Factor, Finish, Record, Tensor, check_one_table
+from .base import Factor, Finish, PlainLayer, Record, Tensor, check_one_table
 
 MAX_TERMS = 1 << 15
 """A MatMul's sum fits the accumulator if it has at most this many terms."""
@@ -53,20 +53,8 @@ class MatMul(Record, frozen=True, kw_only=True, tag=True):
         self.factor.check()
 
 
-class _Move(Record, frozen=True, kw_only=True):
+class _Move(PlainLayer, frozen=True, kw_only=True):
     """A layer that moves codes unchanged, so that its two tensors share a type, scale and zero point."""
-
-    name: str
-    source: str
-    target: str
-
-    @property
-    def operands(self) -> list[str]:
-        return [self.source]
-
-    @property
-    def finish(self) -> None:
-        """Nothing is requantized."""
 
     def check(self, tensors: Mapping[str, Tensor]) -> None:
         same = tensors[self.source].encoding == tensors[self.target].encoding

@@ -27,7 +27,9 @@ class Stage(IntEnum):
     MULTIPLY = auto()
     SHIFT = auto()
     """The `square` is there. The product is shifted by `shift`, in this cycle and the next two."""
-    SATURATE = SHIFT + 3
+    SHIFT_4 = auto()
+    SHIFT_1 = auto()
+    SATURATE = auto()
     GAIN = auto()
     """The scaled value is multiplied by the `entry`'s gain, and looked up as a power of two."""
     GAIN_SHIFT = auto()
