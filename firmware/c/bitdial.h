@@ -121,13 +121,13 @@ bitdial_result bitdial_write_codes16(bitdial_model *model, unsigned input, unsig
 typedef float bitdial_source(const void *context, uint32_t index);
 
 /* Like bitdial_write_floats(), for an array that is computed as it is written. */
-bitdial_result bitdial_write_from(bitdial_model *model, unsigned input, unsigned sample, bitdial_source *source,
-                                  const void *context, size_t count);
+bitdial_result bitdial_write_from(bitdial_model *model, unsigned input, unsigned sample,
+                                  bitdial_source *source, const void *context, size_t count);
 
 /* For net_write_arguments(), in the header of a model that takes token ids. One refuses an id that is not
  * from 0 to `rows - 1`, and the other reads an element of an array of little-endian floats. */
-bitdial_result bitdial_check_ids(bitdial_model *model, bitdial_source *ids, const void *context, uint32_t count,
-                                 uint32_t rows);
+bitdial_result bitdial_check_ids(bitdial_model *model, bitdial_source *ids, const void *context,
+                                 uint32_t count, uint32_t rows);
 float bitdial_float_at(const void *bytes, uint32_t index);
 
 /* Read one sample of an output, after a good run. If the call fails, the array's contents mean nothing.

@@ -1,10 +1,11 @@
 """Small models for the tests of the C driver and its files."""
 
 import msgspec
+import numpy as np
 
 from bitdial_sim.stimulus import Sketch
 from bitdial_spec.model.agreement import Agreement
-from bitdial_spec.model.boundary import Boundary, Input, Output, Result, Step
+from bitdial_spec.model.boundary import Boundary, Input, Output, Prelude, Result, Step
 
 
 def classifier():
@@ -60,3 +61,54 @@ def channels_first():
         ),
     )
     return msgspec.structs.replace(sketch.model(), boundary=boundary)
+
+
+def text_encoder():
+    """Takes token ids and a padding mask. Its prelude has every operation that can be written as C."""
+    sketch = Sketch(3)
+    x, mask = sketch.input(1, 6, 12, int16=True), sketch.input(1, 1, 6)
+    y = sketch.norm(x)
+    y = sketch.attention(sketch.centred(y, 12), y, y, 2, mask=mask)
+    sketch.norm(sketch.conv(y, 12, residual=x, int16=True), int16=True)
+    model = sketch.model()
+
+    def step(target, op, *sources, numbers=()):
+        return Step(op=op, sources=sources, target=target, numbers=numbers)
+
+    steps = (
+        step("counts", "cumsum", "mask", numbers=(1,)),
+        step("places", "mul", "counts", "mask"),
+        step("positions", "lookup", "position table", "places"),
+        step("words", "lookup", "word table", "ids"),
+        step("scaled", "mul", "words", "gains"),
+        step("sum", "add", "scaled", "positions"),
+        step("turned", "transpose", "sum", numbers=(0, 2, 1)),
+        step("front", "take", "turned", numbers=(1, 4, 0, 11, 2, 3)),
+        step("back", "take", "turned", numbers=(1, *range(5, 12))),
+        step("joined", "concat", "front", "back", numbers=(1,)),
+        step("tokens", "transpose", "joined", numbers=(0, 2, 1)),
+        *(step(op, op, "tokens") for op in ("abs", "sign", "trunc")),
+        *(step(op, op, "abs", "gains") for op in ("gt", "ge", "eq", "maximum", "minimum")),
+        step("quotient", "div", "maximum", "gains"),
+        step("difference", "sub", "quotient", "trunc"),
+        step("chosen", "where", "gt", "difference", "minimum"),
+        step("signed", "mul", "chosen", "sign"),
+        step("flat", "reshape", "mask", numbers=(1, 1, 6)),
+        step("padding", "where", "flat", "zero", "masked"),
+    )
+    random = np.random.default_rng(0)
+    constants = {
+        "word table": random.normal(0, 40, (50, 12)),
+        "position table": random.normal(0, 10, (7, 12)),
+        "gains": random.uniform(0.3, 2, 12),
+        "zero": np.zeros(1),
+        "masked": np.full(1, -1000),
+    }
+    prelude = Prelude(
+        arguments=tuple(Input(name=name, tensor="", shape=(6,), dtype="int64") for name in ("ids", "mask")),
+        steps=steps,
+        constants={name: array.astype(np.float32) for name, array in constants.items()},
+    )
+    inputs = Input(name="signed", tensor=x, shape=(6, 12)), Input(name="padding", tensor=mask, shape=(1, 6))
+    boundary = msgspec.structs.replace(model.boundary, inputs=inputs, prelude=prelude)
+    return msgspec.structs.replace(model, boundary=boundary)

@@ -7,6 +7,7 @@
 
 #include "bitdial.h"
 #include "memory.h"
+#include "text_image.h"
 
 extern "C" {
 void* sim_open(const Settings*, const char*);
@@ -147,6 +148,12 @@ int execute(const std::string& command, Slot& slot, const uint64_t* n, const std
         return bitdial_set_widths(&slot.model, slot.widths.data(), slot.widths.size());
     }
     if (command == "write_codes") return write_input<int8_t>(bitdial_write_codes, slot, n[0], n[1], path);
+    if (command == "write_codes16")
+        return write_input<int16_t>(bitdial_write_codes16, slot, n[0], n[1], path);
+    if (command == "write_arguments") {
+        const auto both = read_file<int32_t>(path);
+        return text_write_arguments(&slot.model, n[0], both.data(), both.data() + TEXT_ARGUMENT_0_ELEMENTS);
+    }
     if (command == "write_floats") return write_input<float>(bitdial_write_floats, slot, n[0], n[1], path);
     if (command == "read_codes")
         return read_output<int32_t>(bitdial_read_codes, slot, n[0], n[1], n[2], path);

@@ -28,7 +28,7 @@ from bitdial_driver import CoreDevice
 from bitdial_driver.c_export import C_FOLDER, driver_files, model_files
 from bitdial_golden.reference import run_codes
 from bitdial_sim.simulator import Simulator, build_harness
-from bitdial_sim.stimulus import Sketch, random_inputs, random_model, random_widths
+from bitdial_sim.stimulus import KINDS, Sketch, kinds_for, random_inputs, random_model, random_widths
 from bitdial_sim.tools.design import core_sources
 from bitdial_spec.config import CHOICES, PRESETS
 from bitdial_spec.fields import bit_fields
@@ -38,12 +38,14 @@ from bitdial_spec.host.operations import compute
 from bitdial_spec.model.collapse import has_collapsed
 from bitdial_spec.registers import REGISTERS, Fault, Status
 from support.availability import unavailable
-from support.c_models import channels_first, classifier, measured
+from support.c_models import channels_first, classifier, measured, text_encoder
 
-CONFIG = PRESETS["tiny"]
+CONFIG = dataclasses.replace(PRESETS["tiny"], transformers=True)
 MODEL = classifier()
 IMAGE = compile_model(MODEL, CONFIG)
 FILE = encode_image(MODEL, IMAGE)
+TEXT = text_encoder()
+TEXT_IMAGE = compile_model(TEXT, CONFIG, batch=2)
 Result = enum.IntEnum(
     "Result", re.findall(r"^    BITDIAL_(\w+)", (C_FOLDER / "bitdial.h").read_text(), re.MULTILINE), start=0
 )
@@ -55,14 +57,15 @@ def program(tmp_path_factory):
         unavailable("needs gcc and g++ with their sanitizers")
     folder = tmp_path_factory.mktemp("c")
     write_folder(folder, driver_files() | model_files(MODEL, IMAGE, "net"))
+    write_folder(folder, model_files(TEXT, TEXT_IMAGE, "text"))
     library = build_harness(CONFIG, core_sources(CONFIG, fast_cells=True), optimised=True)
     flags = ["-I.", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
     strict = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-O2", "-g"]
     harness = Path(bitdial_sim.__file__).with_name("harness")
-    objects = ["bitdial.o", "example.o", "net_image.o", library]
+    objects = ["bitdial.o", "example.o", "net_image.o", "text_image.o", library]
     for command in (
         ["gcc", *flags, *strict, "-c", "bitdial.c", C_FOLDER / "example.c"],
-        ["gcc", "-c", "net_image.S"],
+        ["gcc", "-c", "net_image.S", "text_image.S"],
         ["g++", *flags, "-iquote", harness, Path(__file__).with_name("c_host.cpp"), *objects, "-o", "host"],
     ):
         subprocess.run(command, cwd=folder, check=True, timeout=600)
@@ -100,7 +103,13 @@ class Host:
     def write_all(self, model, codes, slot=0):
         for index, port in enumerate(model.boundary.inputs):
             for sample, array in enumerate(codes[port.tensor]):
-                self.ok("write_codes", index, sample, data=array.tobytes(), slot=slot)
+                self.ok(
+                    "write_codes16" if array.itemsize == 2 else "write_codes",
+                    index,
+                    sample,
+                    data=array.tobytes(),
+                    slot=slot,
+                )
 
     def check_all(self, model, expected, slot=0):
         for index, port in enumerate(model.boundary.outputs):
@@ -151,7 +160,8 @@ def header_offset(field):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_models_give_the_python_drivers_codes(host, device, seed):
-    model, batch = random_model(CONFIG, seed, elements=600), 1 + seed % 3
+    kinds = kinds_for(CONFIG) if seed > 5 else KINDS
+    model, batch = random_model(CONFIG, seed, elements=600, kinds=kinds), 1 + seed % 3
     image, net = compile_model(model, CONFIG, batch=batch), device.load(model, batch=batch)
     host.ok("use_interrupts", seed % 2)
     host.ok("load", image.size, data=encode_image(model, image))
@@ -190,6 +200,21 @@ def test_floats_are_the_python_drivers_bit_for_bit_in_the_source_models_order(ho
         np.testing.assert_array_equal(host.read("floats", 0, sample, maps[0].size), maps[sample].ravel())
         scores = host.read("floats", 1, sample, 12)
         np.testing.assert_array_equal(compute("softmax", [scores], (0,)), chances[sample])
+
+
+def test_token_ids_give_the_python_drivers_result(host, device):
+    ids, mask = np.array([[3, 49, 0, 7, 1, 1], [9, 8, 7, 6, 5, 4]]), np.array([[1, 1, 1, 1, 0, 0], [1] * 6])
+    host.ok("load", TEXT_IMAGE.size, data=encode_image(TEXT, TEXT_IMAGE))
+    for sample in range(2):
+        host.ok("write_arguments", sample, data=np.int32([ids[sample], mask[sample]]).tobytes())
+    for wrong in -1, 50:
+        data = np.int32([[2, 2, wrong, 2, 2, 2], mask[0]]).tobytes()
+        assert host.refusal("write_arguments", 0, data=data) == (Result.BAD_ARGUMENT, "id")
+        assert (host.failure.found, host.failure.expected) == (2, 50)
+    assert host.refusal("write_codes", 0, 0, data=bytes(72)) == (Result.BAD_ARGUMENT, "code size")
+    host.ok("run")
+    for sample, expected in enumerate(device.load(TEXT).run((ids, mask))):
+        np.testing.assert_array_equal(host.read("floats", 0, sample, expected.size), expected.ravel())
 
 
 def test_the_interrupt_comes_once_a_run_and_only_if_asked_for(host, works):

@@ -18,7 +18,7 @@ from bitdial_spec.folders import write_folder
 from bitdial_spec.model import modelfile
 from bitdial_spec.model.boundary import Result, Step
 from support.availability import unavailable
-from support.c_models import channels_first, classifier, measured
+from support.c_models import channels_first, classifier, measured, text_encoder
 
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Wcast-qual", "-Werror"]
 TARGETS = {
@@ -60,6 +60,21 @@ def test_the_driver_builds_bare_without_warnings_within_its_size(tmp_path, targe
     assert not any(size for name, size in sizes.items() if name.endswith((".data", "bss", ".sdata")))
     needed = run(tmp_path, "nm", "-u", "bitdial.o").decode().split()[1::2]
     assert all(name.startswith("__") and "mem" not in name for name in needed), "only compiler arithmetic"
+
+
+def test_a_prelude_builds_without_warnings_or_is_left_to_the_program(tmp_path):
+    model, config = text_encoder(), PRESETS["reference"]
+    write_folder(tmp_path, driver_files() | model_files(model, image := compile_model(model, config), "net"))
+    assert printed(tmp_path, 'SHOW("%s", NET_ARGUMENT_1_NAME); SHOW("%d", NET_INPUT_0_CODE_BYTES);') == [
+        "mask",
+        "2",
+    ]
+    prelude = model.boundary.prelude
+    prelude = msgspec.structs.replace(
+        prelude, steps=(*prelude.steps, Step(op="sin", sources=("ids",), target="wave"))
+    )
+    model = msgspec.structs.replace(model, boundary=msgspec.structs.replace(model.boundary, prelude=prelude))
+    assert b"write_arguments" not in model_files(model, image, "net")["net_image.h"]
 
 
 def test_names_stay_text(tmp_path):
