@@ -124,12 +124,6 @@ typedef float bitdial_source(const void *context, uint32_t index);
 bitdial_result bitdial_write_from(bitdial_model *model, unsigned input, unsigned sample,
                                   bitdial_source *source, const void *context, size_t count);
 
-/* For net_write_arguments(), in the header of a model that takes token ids. One refuses an id that is not
- * from 0 to `rows - 1`, and the other reads an element of an array of little-endian floats. */
-bitdial_result bitdial_check_ids(bitdial_model *model, bitdial_source *ids, const void *context,
-                                 uint32_t count, uint32_t rows);
-float bitdial_float_at(const void *bytes, uint32_t index);
-
 /* Read one sample of an output, after a good run. If the call fails, the array's contents mean nothing.
  *
  * The values are the core's, before any softmax or decoding that Python would go on to do. Unless
@@ -154,6 +148,26 @@ void bitdial_interrupt(bitdial_core *core);
 
 /* Abandons any run, and waits at most the timeout for the core's bursts to end. */
 bitdial_result bitdial_stop(bitdial_core *core);
+
+/* ---- For net_write_arguments(), in the header of a model that takes token ids ---- */
+
+/* Reads an element of an array of little-endian floats. */
+float bitdial_float_at(const void *bytes, uint32_t index);
+
+/* Refuses an id that is not from 0 to `rows - 1`. It is inline, so that other models do not pay for it. */
+static inline bitdial_result bitdial_check_ids(bitdial_model *model, bitdial_source *ids, const void *context,
+                                               uint32_t count, uint32_t rows) {
+    if (!model->file) return BITDIAL_BAD_ARGUMENT;
+    for (uint32_t place = 0; place < count; ++place) {
+        const float id = ids(context, place);
+        if (id >= 0 && id < (float)rows) continue;
+        model->core->failure.what = "id";
+        model->core->failure.found = place;
+        model->core->failure.expected = rows;
+        return BITDIAL_BAD_ARGUMENT;
+    }
+    return BITDIAL_OK;
+}
 
 #ifdef __cplusplus
 }

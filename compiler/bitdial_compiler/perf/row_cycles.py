@@ -57,4 +57,4 @@ def _row(row: Row, octets: int, others: int) -> tuple[int, int]:
         return words, cycles
     # EXP and SCALE gather a whole word of int8 in a cycle.
     gathering = BEATS * others if row.operation in (Operation.NORM, Operation.RMS) else other_words
-    return words + other_words, max(cycles + gathering + 2, SHORTEST_ROW * bool(octets))
+    return words + other_words, max(cycles + gathering + 2, SHORTEST_ROW) if octets else gathering + 1

@@ -142,16 +142,6 @@ static void get_floats(transfer *t, uint8_t *pixel) {
     }
 }
 
-bitdial_result bitdial_check_ids(bitdial_model *model, bitdial_source *ids, const void *context,
-                                 uint32_t count, uint32_t rows) {
-    if (!model->file) return BITDIAL_BAD_ARGUMENT;
-    for (uint32_t place = 0; place < count; ++place) {
-        const float id = ids(context, place);
-        if (!(id >= 0 && id < (float)rows)) return fail(model->core, BITDIAL_BAD_ARGUMENT, "id", place, rows);
-    }
-    return BITDIAL_OK;
-}
-
 bitdial_result bitdial_write_from(bitdial_model *model, unsigned input, unsigned sample,
                                   bitdial_source *source, const void *context, size_t count) {
     const uint32_t infinity = 0x7f800000;

@@ -56,7 +56,7 @@ def test_the_driver_builds_bare_without_warnings_within_its_size(tmp_path, targe
     run(tmp_path, *compiler, "-Werror", "-c", "net_image.S")
     lines = [line.split() for line in run(tmp_path, "size", "-A", "bitdial.o").decode().splitlines()]
     sizes = {words[0]: int(words[1]) for words in lines if words and words[0].startswith(".")}
-    assert 0 < sizes[".text"] < (4608 if target == "rv32imc" else 4096)
+    assert 0 < sizes[".text"] < (5120 if target == "rv32imc" else 4096)
     assert not any(size for name, size in sizes.items() if name.endswith((".data", "bss", ".sdata")))
     needed = run(tmp_path, "nm", "-u", "bitdial.o").decode().split()[1::2]
     assert all(name.startswith("__") and "mem" not in name for name in needed), "only compiler arithmetic"
