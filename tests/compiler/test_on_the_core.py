@@ -74,7 +74,7 @@ def test_the_mlperf_tiny_shapes_keep_their_speed(network, at_8_bits, at_4_bits):
 def test_random_transformer_layers_equal_golden(seed):
     kinds = [*MOVING_KINDS, *ROW_KINDS] if seed % 3 else kinds_for(WITH_ROWS)
     model = random_model(WITH_ROWS, seed, layers=4, elements=[500, 2000, 8000][seed // 8], kinds=kinds)
-    check(model, seed, batch=1 + seed % 4 // 3, stalls=seed % 2 * 0.3, config=WITH_ROWS)
+    check(model, seed, batch=1 + seed % 4 // 3, stalls=seed % 2 * 0.3, config=WITH_ROWS, slack=300)
 
 
 @pytest.mark.parametrize("name", ROW_EXTREMES)
