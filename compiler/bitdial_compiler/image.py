@@ -1,6 +1,7 @@
 """A compiled model as plain data. Every offset counts bytes from the BASE register."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +37,10 @@ class Placement:
     """1 for int8 codes, or 2 or 4 for little-endian int16 or int32 codes."""
     fill: int
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(f"<i{self.item_bytes}")
+
     def pack(self, codes: Codes) -> bytes:
         """Returns the `size` bytes for codes of shape (n, H, W, C). Missing samples hold `fill`."""
         data = np.full(self.size, self.fill, np.int8)
@@ -50,7 +55,7 @@ class Placement:
 
     def unpack(self, data: bytes | bytearray | memoryview) -> Codes:
         """Returns the codes, of shape (batch, H, W, C), that the `size` bytes in `data` hold."""
-        codes = np.empty((self.batch, *self.shape), f"i{self.item_bytes}")
+        codes = np.empty((self.batch, *self.shape), self.dtype)
         for row in range(self.band):
             codes[:, row :: self.band] = self._rows(np.frombuffer(data, np.int8), row)
         return codes
@@ -60,7 +65,7 @@ class Placement:
         height, width, channels = self.shape
         shape = self.batch, len(range(row, height, self.band)), width, channels
         steps = self.sample_step, self.row_step, self.pixel_step, self.item_bytes
-        return np.ndarray(shape, f"<i{self.item_bytes}", data, row * channels * self.item_bytes, steps)
+        return np.ndarray(shape, self.dtype, data, row * channels * self.item_bytes, steps)
 
 
 @dataclass(frozen=True, kw_only=True)

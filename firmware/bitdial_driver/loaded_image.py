@@ -52,7 +52,7 @@ class Program:
             samples = self.count_samples(codes)
             self.set_widths([widths[name] for name in image.width_layers])
             results = {
-                name: np.empty((samples, *placement.shape), f"i{placement.item_bytes}")
+                name: np.empty((samples, *placement.shape), placement.dtype)
                 for name, placement in (image.outputs | image.kept).items()
             }
             tally = Tally(image.trace_layers)
@@ -97,7 +97,7 @@ class Program:
         """Checks the type and shape of each input's codes, and returns the number of samples."""
         samples = len(next(iter(codes.values()), ()))
         for name, placement in self.image.inputs.items():
-            shape, dtype = (samples, *placement.shape), np.dtype(f"i{placement.item_bytes}")
+            shape, dtype = (samples, *placement.shape), placement.dtype
             if name not in codes or (codes[name].dtype, codes[name].shape) != (dtype, shape):
                 raise BitdialError(f"tensor {name!r} needs {dtype} codes of shape {shape}")
         return samples

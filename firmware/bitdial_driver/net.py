@@ -23,7 +23,7 @@ from .warning import AgreementWarning, warn
 SATURATION_LIMIT = 0.1
 """The share of an input that may lie outside its calibrated range without a warning."""
 
-type InputCodes = Mapping[str, NDArray[np.int8]]
+type InputCodes = Mapping[str, NDArray[np.int8 | np.int16]]
 
 
 class Net(abc.ABC):
@@ -145,7 +145,7 @@ class CoreNet(Net):
 
     def path_cycles(self, bits: Bits = 8) -> tuple[int, ...]:
         inputs = self.program.image.inputs
-        blank = {name: np.zeros((1, *placement.shape), np.int8) for name, placement in inputs.items()}
+        blank = {name: np.zeros((1, *place.shape), place.dtype) for name, place in inputs.items()}
         if cascade := self.model.cascade(bits):
             return self._cascade_runner().path_cycles(blank, cascade)
         _, stats = self._run_plain(blank, self.model.widths(bits))

@@ -33,6 +33,7 @@ def cycles(net, bits):
 
 def test_a_profile_and_a_policy_keep_their_budget_on_the_core(model, device):
     net = device.load(model, batch=1)
+    assert bitdial.find_difference(device, net, X[:2], 4) is None
     budget = (cycles(net, 8) + cycles(net, 4)) // 2
     assert cycles(net, bitdial.Policy(net).latency(budget / 1e6, mhz=1, choices=(8, 4))()) <= budget
     net = device.load(model.with_profile("half", budget, CONFIG), batch=1)

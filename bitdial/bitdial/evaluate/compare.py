@@ -58,7 +58,7 @@ def compare(
     from bitdial_golden.reference import reference_at
 
     reference = reference_at(model, bits)
-    inputs = {name: np.asarray(array, np.int8) for name, array in codes.items()}
+    inputs = {name: np.asarray(array, model.tensors[name].dtype) for name, array in codes.items()}
     expected = reference.run(inputs, list(outputs))
     wrong = [sample for name in outputs for sample in np.nonzero(outputs[name] != expected[name])[0][:1]]
     if not wrong:

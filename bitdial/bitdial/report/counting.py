@@ -47,7 +47,7 @@ def count(device: Device, model: QuantizedModel, runs: Mapping[int, Bits]) -> di
     """Runs one blank sample for each of `runs`. The core's timing does not depend on the data."""
     net = device.load(model, batch=1, force=True)
     tensors = {port.tensor: model.tensors[port.tensor] for port in model.boundary.inputs}
-    codes = {name: np.full((1, *each.shape), each.zero_point, np.int8) for name, each in tensors.items()}
+    codes = {name: np.full((1, *each.shape), each.zero_point, each.dtype) for name, each in tensors.items()}
     counted: dict[int, Counted] = {}
     with ignoring_agreement(), progress_bar("Counting cycles", len(runs)) as bar:
         for key, bits in runs.items():
