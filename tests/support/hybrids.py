@@ -140,10 +140,15 @@ class UNet(nn.Module):
 
 
 def settled(module, x):
-    """Returns a module in evaluation mode, with BatchNorm statistics from `x`, as training would leave it."""
+    """Returns a module in evaluation mode, with BatchNorm statistics from `x`.
+
+    With random weights and gains of 1, each layer would amplify earlier errors, as no trained one does.
+    """
     for part in module.modules():
         if isinstance(part, nn.BatchNorm2d):
-            part.momentum = None
+            part.momentum, part.eps = None, 0.01
+            part.weight.data.fill_(0.5)
+            part.bias.data.uniform_(0, 1)
     with torch.no_grad():
         module.train()(x)
     return module.eval()

@@ -26,8 +26,9 @@ def run_prelude(prelude: Prelude, ports: Sequence[Input], arrays: Sequence[Array
             values[argument.name] = input_values(argument, array[samples], first)[:, None]
         for step in prelude.steps:
             operands = [values[name] for name in step.sources]
-            if step.op == "lookup":
-                _check_ids(prelude, step, operands[1], operands[0].shape[1], first)
+            if step.op in ("lookup", "take_along"):
+                rows = operands[0].shape[1:][step.numbers[0] if step.op == "take_along" else 0]
+                _check_ids(prelude, step, operands[1], rows, first)
             with np.errstate(all="ignore"):
                 values[step.target] = compute_samples(step.op, operands, step.numbers)
         for port, stack in zip(ports, made, strict=True):

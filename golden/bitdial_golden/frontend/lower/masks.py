@@ -16,7 +16,7 @@ from ..ops.movement import expand, moved_alike
 from .views import extents
 
 PRELUDE_OPERATIONS = frozenset(
-    [*ELEMENTWISE, *MOVEMENTS, Primitive.INPUT, Primitive.FUNCTION, "cumsum", "lookup"]
+    [*ELEMENTWISE, *MOVEMENTS, Primitive.INPUT, Primitive.FUNCTION, "cumsum", "lookup", "take_along"]
 )
 MASKED = -1000.0
 """A masked score's bias. Its weight is then exactly 0, as it is for any lower one."""

@@ -19,6 +19,8 @@ from ..ir import Node, Primitive, affine_form
 
 MAX_DEPTH = 5
 """How many operations may lie between a normalization's statistics and its result."""
+MAX_STEPS = 16
+"""How many functions, reshapes and broadcasts may follow a statistic."""
 ARITHMETIC = ("add", "mul", "div")
 VALUES = torch.tensor([-1e3, -3, -0.01, 0, 0.5, 2, 1e3], dtype=torch.float64)
 VARIANCES = torch.logspace(-2, 8, 11, dtype=torch.float64)
@@ -67,7 +69,7 @@ def _operands(node: Node, depth: int) -> Iterator[Node]:
 def _statistic(node: Node) -> tuple[Node, Function]:
     """Returns the node that this one is a function of, and that function. Broadcasting is passed over."""
     start, function, shape = node, Function(()), None
-    while True:
+    for _ in range(MAX_STEPS):
         if node.op == Primitive.FUNCTION:
             function = node.function.then(function)
         elif node.op == "reshape":
@@ -75,6 +77,7 @@ def _statistic(node: Node) -> tuple[Node, Function]:
         elif shape or node.op != "take" or node.variables[0].shape[node.numbers[0]] > 1:
             return (node, function) if shape in (None, node.shape) else (start, Function(()))
         node = node.variables[0]
+    return start, Function(())
 
 
 def _count(reduction: Node) -> int:
