@@ -112,10 +112,10 @@ def test_outputs_are_distinct_names(outputs):
 
 def test_each_cause_is_given_once_with_its_count():
     blocks = [each for _ in range(30) for each in (nn.LocalResponseNorm(1), nn.Conv2d(3, 3, 1))]
-    module = nn.Sequential(*blocks, Apply(lambda x: x.tril().tril()))
+    module = nn.Sequential(*blocks, Apply(lambda x: x.cumprod(1).cumprod(1)))
     heading, *causes = refusal(module).splitlines()
     assert "32 of the model's nodes" in heading and len(causes) <= 2
-    assert "30 x LocalResponseNorm (first '0')" in causes[0] and "2 x tril" in causes[-1]
+    assert "30 x LocalResponseNorm (first '0')" in causes[0] and "2 x cumprod" in causes[-1]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -100,10 +100,10 @@ def test_a_program_is_cut_at_modules_and_nodes(path):
 def test_an_unknown_write_to_a_view_is_not_lost(path):
     def forward(x):
         y = x + 1
-        y[:, :1].tril_()
+        y[:, :1].cumprod_(1)
         return y
 
-    assert "tril" in refusal(saved(export(Apply(forward), (X[:1],)), path))
+    assert "cumprod" in refusal(saved(export(Apply(forward), (X[:1],)), path))
 
 
 @pytest.mark.parametrize("backend", ["x86", "xnnpack", "xnnpack by tensor"])
