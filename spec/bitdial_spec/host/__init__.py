@@ -81,7 +81,8 @@ def saturation(model: QuantizedModel, x: object) -> dict[str, float]:
 def slivers(model: QuantizedModel, x: object, codes: Mapping[str, NDArray[np.int8]]) -> list[str]:
     """Returns the names of the inputs whose values vary, but by so little that rounding erases them.
 
-    `codes` are those of `x`. A constant or sparse input loses nothing, and is not named.
+    `codes` are those of `x`. A constant or sparse input loses nothing, and is not named. Nor is one of whole
+    numbers that each have a code, such as a mask.
     """
     names = []
     for port, array in _by_input(model.boundary, x):
@@ -98,6 +99,8 @@ def slivers(model: QuantizedModel, x: object, codes: Mapping[str, NDArray[np.int
         samples = input_values(port, array[:: math.ceil(len(array) / 16)])
         reals = _arranged(port, model.tensors[port.tensor].shape, samples, np.ones(1), np.zeros(1))
         reals = reals.reshape(-1, channels)
+        if (reals == np.rint(reals)).all() and np.abs(port.gain).min() >= model.tensors[port.tensor].scale:
+            continue
         varying = np.count_nonzero(reals != np.median(reals, 0))
         if varying >= max(SLIVER_ELEMENTS, SPARSE_SHARE * reals.size):
             names.append(port.name)

@@ -103,8 +103,8 @@ class BatchReader:
         first = self._data if _is_single_item(self._data) else next(self._peek(), None)
         if isinstance(first, list | tuple) and first:
             first = first[0]  # As in `({"ids": ids, "mask": mask}, labels)`.
-        keys = first if isinstance(first, Mapping) else ()
-        return [key for key in keys if not _is_label_key(key) and _shape(first[key])]
+        entries = first.items() if isinstance(first, Mapping) else ()
+        return [key for key, value in entries if not _is_label_key(key) and _shape(value)]
 
     def is_one_batch(self, ports: Sequence[Input]) -> bool:
         data, rank = self._data, len(ports[0].shape)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import bitdial
 from bitdial_golden.frontend import import_model
 from bitdial_golden.graph.floating import predict
 from bitdial_spec.errors import BitdialError
@@ -251,6 +252,14 @@ def test_onnx(name, tmp_path):
 def test_newer_exporter(name, opset, tmp_path):
     module, shape, _ = CASES[name]
     check(export_onnx(module.eval(), [torch.randn(2, *shape)], tmp_path / "model.onnx", opset, True), name)
+
+
+@pytest.mark.parametrize("name", ["resize down", "resize one pixel"])
+def test_a_resize_is_close_in_golden(name):
+    """NanoDet halves a map, and DeepLab spreads one pixel over one."""
+    module, shape, _ = CASES[name]
+    x = torch.randn(16, *shape, generator=torch.Generator().manual_seed(1))
+    assert relative_error(bitdial.quantize(module, x, bits=8).golden(x), module(x).detach().numpy()) < 0.05
 
 
 def test_a_bias_repeats_instead_of_being_stored_for_each_head():

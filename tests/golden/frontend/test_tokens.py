@@ -8,6 +8,7 @@ from torch import nn
 import bitdial
 from bitdial_golden.frontend import import_model
 from bitdial_golden.graph.floating import predict
+from bitdial_spec import host
 from support.random_graphs import Apply, export_onnx, relative_error
 
 WORDS, LENGTH = 1000, 6
@@ -85,6 +86,11 @@ def test_golden_is_close_and_survives_a_file(encoder, model, tmp_path):
 def test_padding_changes_nothing(model):
     ids, mask = sentences(16, seed=1)
     np.testing.assert_array_equal(model.golden((ids + 7 * (1 - mask), mask)), model.golden((ids, mask)))
+
+
+def test_a_mask_of_zeros_and_ones_is_not_taken_for_a_wrongly_scaled_input(model):
+    x = sentences(16, seed=1)
+    assert host.slivers(model, x, host.encode_inputs(model, x)) == []
 
 
 def test_an_id_out_of_range_is_refused(model):

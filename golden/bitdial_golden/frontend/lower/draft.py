@@ -123,7 +123,7 @@ class Draft:
         others = [axis for axis in range(view.places.ndim) if axis not in axes]
         return self._in_layout(name, view, (*others, *axes), [((1, *view.rows(axes).shape), (0, 2, 1))])
 
-    def _in_layout(self, name: str, view: View, axes: Numbers, layouts: list[Layout]) -> View:
+    def _in_layout(self, name: str, view: View, axes: Numbers, layouts: Sequence[Layout]) -> View:
         """Returns a whole view in the cheapest of some layouts, which apply once the axes are reordered."""
         ordered = view.moved("transpose", axes)
         options = (ordered.moved("reshape", split).moved("transpose", order) for split, order in layouts)

@@ -30,12 +30,12 @@ type Polynomial = dict[str, Any]
 
 
 class _Spread(NamedTuple):
-    """A node that is `count` times the variance or the mean square of `source` over some axes."""
+    """A node that is `factor` times the variance or the mean square of `source` over some axes."""
 
     source: Node
     axes: Numbers
     centred: bool
-    count: int
+    factor: int
 
 
 def as_norm(node: Node) -> Node | None:
@@ -156,11 +156,11 @@ class _Expansion:
         if not spread or spread[:3] != (self.source, self.axes, self.centred):
             return None
         _, function = _statistic(node)
-        ends = function(VARIANCES.new_tensor([0, 1e18]) * spread.count) ** power
+        ends = function(VARIANCES.new_tensor([0, 1e18]) * spread.factor) ** power
         gain = float(ends[1] * 1e9)
         epsilon = float((gain / ends[0]) ** 2)
         # The tolerance admits an epsilon that is added to the deviation, or is a floor on it.
-        found = function(VARIANCES * spread.count) ** power
+        found = function(VARIANCES * spread.factor) ** power
         if not math.isfinite(epsilon) or not torch.allclose(
             found, gain / (VARIANCES + epsilon).sqrt(), 1e-3, 0
         ):

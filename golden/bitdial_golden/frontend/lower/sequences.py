@@ -32,8 +32,8 @@ class SequenceEmitter:
         groups = _group_count(view, node.numbers)
         if not groups:
             view = self._by_rows(source, node.numbers)
-        fields = {"kind": "standard" if node.centred else "rms", "groups": groups, "epsilon": node.epsilon}
-        fields |= _unit_scale(view)
+        kind = "standard" if node.centred else "rms"
+        fields = {"kind": kind, "groups": groups, "epsilon": node.epsilon, **_unit_scale(view)}
         return view.of(self.draft.add(Norm, node.name, view.tensor_shape, source=view.tensor, **fields))
 
     def softmax(self, node: Node) -> View:

@@ -108,5 +108,5 @@ OPERATORS: dict[str, Converter] = {
     "Gather": lambda c: indexing.gather(c[0], c[1], c.attribute("axis", 0)),
     "GatherElements": lambda c: indexing.gather_elements(c[0], c[1], c.attribute("axis", 0)),
     "GatherND": _gather_nd,
-    "Trilu": lambda c: indexing.triangle(c[0], *c.numbers(1, "k", [0]), c.attribute("upper", 1)),
+    "Trilu": lambda c: indexing.triangle(c[0], c.numbers(1, "k", [0])[0], c.attribute("upper", 1)),
 }
