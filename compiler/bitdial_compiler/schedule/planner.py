@@ -218,16 +218,17 @@ class _Planner:
                 continue
             if candidate.price.cycles >= best:
                 break
-            costs, clashes = zip(*(self._extend(state, candidate) for state in beam), strict=True)
+            choices, clashes = zip(*(self._extend(state, candidate) for state in beam), strict=True)
+            costs = list(itertools.chain(*choices))
             if best <= max(costs) < math.inf and not any(clashes):
                 break
             best, fitted = min(best, max(costs)), fitted or min(costs) < math.inf
         return fitted
 
-    def _extend(self, state: _State, candidate: Candidate) -> tuple[float, bool]:
+    def _extend(self, state: _State, candidate: Candidate) -> tuple[list[float], bool]:
         """Follows `state` with the candidate, once for each choice of which of its results stay resident.
 
-        Returns the cycles of the slowest choice, and whether any clashes with the other unit's work. The
+        Returns the cycles of each choice, and whether any clashes with the other unit's work. The
         cycles are infinite if a choice did not fit, since that one might fit with thinner strips.
         """
         stages, end = candidate.schedule.stages, candidate.end
@@ -257,4 +258,4 @@ class _Planner:
                     group = Strips(candidate.schedule, resident, slots, request.loaded, stored, reloaded)
                     self.states[end][key] = _State(state.cycles + cycles, layout.after, group, state, trail)
             costs.append(cycles)
-        return max(costs), clashes
+        return costs, clashes
