@@ -66,3 +66,28 @@ def test_overlapping_windows_cost_about_their_products():
     )
     transposed, plain = (bitdial.quantize(net, x).estimate_cycles(8) for net in nets)
     assert transposed < 1.2 * plain
+
+
+@pytest.mark.parametrize(("groups", "outputs"), [(6, 6), (6, 12), (3, 6), (2, 2)])
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(2, 2, 0), (3, 2, 1), (4, 2, 1), (8, 4, 2)])
+def test_groups_run_at_the_sources_size(groups, outputs, kernel, stride, padding):
+    torch.manual_seed(0)
+    norm = nn.BatchNorm2d(outputs)
+    norm.running_mean.normal_()
+    layer = nn.ConvTranspose2d(6, outputs, kernel, stride, padding, groups=groups)
+    net, x = nn.Sequential(layer, norm, nn.SiLU(), nn.Conv2d(outputs, 2, 1)).eval(), torch.randn(2, 6, 5, 7)
+    graph = import_model(net, (x,))
+    first, _ = graph.convs
+    assert graph.shapes[first.source][:2] == (5, 7)
+    assert first.window.kernel == (-(-kernel // stride),) * 2 and first.finish.function
+    assert relative_error(predict(graph, x.numpy()), net(x).detach().numpy()) < 1e-5
+
+
+def test_a_depthwise_upsampler_costs_less_than_its_taps_over_zeros():
+    """Over zeros, each of the 64x64 outputs would take 256 taps, at three a cycle at best."""
+    torch.manual_seed(0)
+    up = nn.ConvTranspose2d(21, 21, 16, 8, 4, groups=21)
+    net, x = nn.Sequential(up, nn.ReLU(), nn.Conv2d(21, 2, 1)).eval(), torch.randn(8, 21, 8, 8)
+    model = bitdial.quantize(net, x, bits=8)
+    assert relative_error(model.golden(x), net(x).detach().numpy()) < 0.05
+    assert model.estimate_cycles(8) < 64 * 64 * 256 / 3 / 5

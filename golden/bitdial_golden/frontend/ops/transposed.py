@@ -8,7 +8,7 @@ import numpy as np
 from bitdial_spec.host.operations import Array
 
 from ..ir import Node, check_size, constant, reshape, transpose
-from .movement import cut, spread
+from .movement import cut, spread, tile
 from .spatial import Sliding, WeightQParams, conv
 
 
@@ -24,9 +24,7 @@ def conv_transpose(
     weights = weights.reshape(groups, -1, *weights.shape[1:]).swapaxes(1, 2)
     weights = weights.reshape(-1, *weights.shape[2:])
     usual = len(kernel) < 3 and x.ndim == len(kernel) + 2 and x.shape[0] == 1 and min(*stride, *dilation) > 0
-    # The depthwise engine is quick only if each channel has one output.
-    depthwise = groups > 1 and weights.shape[1] == 1
-    if usual and not depthwise and math.prod(_phase_taps(kernel, sliding)) < math.prod(kernel):
+    if usual and math.prod(_phase_taps(kernel, sliding)) < math.prod(kernel):
         return _by_phase(x, weights, bias, sliding, groups, qparams)
     return _over_zeros(x, weights, bias, sliding, groups, qparams)
 
@@ -60,9 +58,14 @@ def _by_phase(
 
     The outputs form blocks of `stride` elements. Those at one place in their blocks, which is their phase,
     all use the same few taps of the kernel. So each phase gets its own output channels.
+
+    In a depthwise layer, each phase also gets its own copy of the source. The layer then stays depthwise, and
+    a phase's channels lie together, so they move as whole words.
     """
-    (outputs, _, *kernel), (stride, dilation, pads) = weights.shape, sliding
+    (outputs, depth, *kernel), (stride, dilation, pads) = weights.shape, sliding
     rank, counts, phases = len(kernel), _phase_taps(weights.shape[2:], sliding), math.prod(stride)
+    copied = depth == 1 and outputs == groups > 1
+    runs = 1 if copied else groups  # The number of runs of channels that one phase has.
     margins, crops = [], []
     for size, taps, step, gap, count, (before, after) in zip(
         x.shape[2:], kernel, stride, dilation, counts, pads, strict=True
@@ -76,23 +79,23 @@ def _by_phase(
     laid = np.zeros(check_size((*weights.shape[:2], *np.multiply(counts, stride))), weights.dtype)
     places = (slice(0, taps * gap, gap) for taps, gap in zip(kernel, dilation, strict=True))
     laid[slice(None), slice(None), *places] = weights
-    laid = laid.reshape(groups, outputs // groups, -1, *np.ravel([counts, stride], "F"))
+    laid = laid.reshape(runs, outputs // runs, -1, *np.ravel([counts, stride], "F"))
     offset_axes, phase_axes = range(3, laid.ndim, 2), range(4, laid.ndim, 2)
     rows = np.flip(laid, tuple(offset_axes)).transpose(0, *phase_axes, 1, 2, *offset_axes)
 
     def by_row(values: Array) -> Array:
-        return np.tile(np.broadcast_to(values, outputs).reshape(groups, -1), phases).ravel()
+        return np.tile(np.broadcast_to(values, outputs).reshape(runs, -1), phases).ravel()
 
     y = conv(
-        x,
+        tile(x, (1, phases, *[1] * rank)) if copied else x,
         rows.reshape(phases * outputs, -1, *counts),
         None if bias is None else by_row(constant(bias, "bias")),
         Sliding.plain(rank)._replace(pads=margins),
-        groups,
+        groups * phases if copied else groups,
         qparams and (by_row(qparams[0]), by_row(qparams[1])),
     )
     sizes = y.shape[2:]
-    y = reshape(y, (groups, *stride, outputs // groups, *sizes))
+    y = reshape(y, (runs, *stride, outputs // runs, *sizes))
     y = transpose(y, (0, 3, 4, 1, 5, 2) if rank == 2 else (0, 2, 3, 1))
     y = reshape(y, (1, outputs, *np.multiply(sizes, stride)))
     for axis, (start, stop) in enumerate(crops, start=2):
