@@ -46,7 +46,7 @@ class LineFitter:
     def fit(self, found: Tensor, zero: Tensor) -> Line:
         """Returns the line for the levels `found`. `zero` is a first guess at its whole zero point."""
         centred, ws, ss = found - zero.float(), self._ws, self._ss
-        ll = self._dot(self._covariance.times(centred), centred)
+        ll = self._dot(self._covariance.times_triangle(centred), centred)
         wl, ls = self._dot(self._with_ideal, centred), self._dot(self._with_ones, centred)
         moved = torch.zeros_like(zero)
         if not self._options.symmetric:

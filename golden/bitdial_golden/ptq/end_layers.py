@@ -29,7 +29,7 @@ LOWEST_FLOOR = 4
 """With fewer bits, an end layer costs far more accuracy than its cycles are worth."""
 
 CLASSIFIER_COST, OTHER_COST = 0.04, 0.01
-"""The highest cost that is allowed. Either takes about one point from the model's kind of agreement."""
+"""What all the end layers may cost together. Either is about one point of the model's kind of agreement."""
 
 CLASSIFIER_ERROR = 0.15
 """The error that a classifier's other layers are taken to have, before they are rounded.
@@ -48,6 +48,7 @@ class EndLayers:
         self.floor = 8 if options.pin_ends or len(samples[0]) < SAMPLES[0] else self.widths[-1]
         self._graph, (self._first, self._last) = graph, first_and_last_layers(graph)
         self._classifies = bool(class_count(graph.boundary))
+        self._budget = CLASSIFIER_COST if self._classifies else OTHER_COST
         count = min(max(SAMPLE_WORK // work(graph), SAMPLES[0]), SAMPLES[-1])
         self._samples = tuple(x[1::2][:count] for x in samples)
 
@@ -56,12 +57,14 @@ class EndLayers:
         is_end = conv.name in self._first or conv.name in self._last
         return is_end and self.floor < 8 and not (conv.depthwise or conv.delicate or conv.given)
 
-    def can_bear(self, conv: Conv, weights: Weights, unseen: Patches) -> bool:
-        """Returns whether these weights cost little at the floor. Rounding has not seen the patches."""
+    def admit(self, conv: Conv, weights: Weights, unseen: Patches) -> bool:
+        """Takes the weights' cost from the budget, if it fits. Rounding has not seen the patches."""
         last = conv.name in self._last
         cost = self._cost_of_last(conv, weights, unseen) if last else self._cost_of_first(conv, weights)
         logger.debug("layer %r costs %.4f at %d bits", conv.name, cost, self.floor)
-        return cost <= (CLASSIFIER_COST if self._classifies else OTHER_COST)
+        if fits := cost <= self._budget:
+            self._budget -= max(cost, 0)
+        return fits
 
     def _cost_of_last(self, conv: Conv, weights: Weights, patches: Patches) -> float:
         """The layer's error is partly hidden by that of the narrow layers before it."""

@@ -67,7 +67,7 @@ def fitted_weights(
         if len(group) == 1 and ends.may_follow(conv):
             patches = streams.patches(conv, ends.widths, count)
             even, odd = patches.halves()
-            if ends.can_bear(conv, fit(conv, ends.widths, even), odd):
+            if ends.admit(conv, fit(conv, ends.widths, even), odd):
                 streams.unpin(conv, ends.floor)
                 return dataclasses.replace(fit(conv, ends.widths, patches), allowed=ends.widths)
             del patches, even, odd

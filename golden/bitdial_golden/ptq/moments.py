@@ -57,6 +57,17 @@ class Covariance:
         """Returns the product of `rows`, which is (groups, any number, taps), and the covariance."""
         return torch.cat([rows[..., taps] @ block for taps, block in self.spans()], 2)
 
+    def times_triangle(self, rows: Tensor) -> Tensor:
+        """Returns something whose dot product with each row is that of `times`, for about half the work."""
+        parts = []
+        for taps, block in self.spans():
+            own = rows[..., taps]
+            for start in range(0, block.shape[1], PANEL):
+                panel = slice(start, start + PANEL)
+                inside = own[..., panel] @ block[:, panel, panel]
+                parts.append(inside.baddbmm_(own[..., :start], block[:, :start, panel], alpha=2))
+        return torch.cat(parts, 2)
+
     def regularised(self) -> Covariance:
         """Makes the covariance positive definite, in place, and returns it."""
         damping = DAMPING * self.variances().mean(1, keepdim=True).clamp(min=1e-3)

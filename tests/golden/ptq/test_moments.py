@@ -26,3 +26,14 @@ def test_moments_in_pieces_equal_those_of_all_the_patches(groups, monkeypatch):
         np.testing.assert_allclose(mean[group, 0], rows.mean(0), atol=1e-4)
         for taps, block in covariance.spans():
             np.testing.assert_allclose(block[group], rows[:, taps].T.cov(correction=0), atol=1e-3)
+
+
+@pytest.mark.parametrize("sizes", [(1,), (moments.PANEL,), (moments.PANEL + 1, 5), (2 * moments.PANEL + 7,)])
+def test_a_triangle_gives_the_same_quadratic_form(sizes):
+    torch.manual_seed(0)
+    roots = [torch.randn(2, size, size, dtype=torch.float64) for size in sizes]
+    covariance = moments.Covariance(blocks=[root @ root.mT for root in roots], observations=1)
+    rows = torch.randn(2, 3, sum(sizes), dtype=torch.float64)
+    torch.testing.assert_close(
+        (covariance.times_triangle(rows) * rows).sum(2), (covariance.times(rows) * rows).sum(2)
+    )
