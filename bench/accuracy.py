@@ -45,11 +45,11 @@ NETWORKS = {
     "resnet50": (lambda data: networks.resnet50(), labelled.imagenet),
     "mobilenetv2": (lambda data: networks.mobilenetv2(), labelled.imagenet),
     "resnet20": (networks.resnet20, labelled.normalised_cifar10),
-    "resnet8_float": (TINY / "resnet8_float.onnx", labelled.cifar10),
+    "resnet8": (TINY / "resnet8_float.onnx", labelled.cifar10),
     "resnet8_int8": (TINY / "resnet8_int8.onnx", labelled.cifar10),
-    "kws_float": (TINY / "kws_float.onnx", labelled.keywords),
+    "kws": (TINY / "kws_float.onnx", labelled.keywords),
     "kws_int8": (TINY / "kws_int8.onnx", labelled.keywords),
-    "vww_float": (TINY / "vww_float.onnx", labelled.wake_words),
+    "vww": (TINY / "vww_float.onnx", labelled.wake_words),
 }
 
 
@@ -89,12 +89,11 @@ class Subject:
 
     def report(self, what: str, model: QuantizedModel, bits: Bits) -> None:
         found = self.classes(model, bits)
-        source, ours = (100 * np.mean(classes == self.task.labels) for classes in (self.expected, found))
-        print(
-            f"{self.name:16}{what:34}{len(found):6} samples  source {source:5.2f}  top-1 {ours:5.2f}  "
-            f"lost {source - ours:5.2f}  agreement {100 * np.mean(found == self.expected):5.1f}",
-            flush=True,
-        )
+        line = f"{self.name:20}{what:34}{len(found):6} samples"
+        if self.task.labels is not None:
+            source, ours = (100 * np.mean(classes == self.task.labels) for classes in (self.expected, found))
+            line += f"  source {source:5.2f}  top-1 {ours:5.2f}  lost {source - ours:5.2f}"
+        print(f"{line}  agreement {100 * np.mean(found == self.expected):5.1f}", flush=True)
 
     def score_and_simulate(self, model: QuantizedModel, widths: tuple[int, ...], what: str = "") -> None:
         """Reports each bit width, and checks that the RTL equals golden on the first sample."""
@@ -200,6 +199,7 @@ def compare_options(subject: Subject) -> None:
         {"activation_range": "mse"},
         {"symmetric_activations": True},
         {"equalize": False},
+        {"pin_ends": True},
     ):
         model = quantize(graph, subject.task.calibration, **change)
         codes, errors = host.encode_inputs(model, x), []
@@ -224,14 +224,16 @@ STUDIES: dict[str, tuple[str, list[Callable[[Subject], None]]]] = {
     "mobilenetv2": ("mobilenetv2", [defaults]),
     "mobilenetv3": ("mobilenetv3", [defaults]),
     "efficientnet": ("efficientnet_b0", [defaults]),
-    "resnet8": ("resnet8_float", [defaults]),
-    "keywords": ("kws_float", [defaults]),
+    "efficientnet-lite": ("efficientnet_lite0", [defaults]),
+    "resnet8": ("resnet8", [defaults]),
+    "keywords": ("kws", [defaults]),
+    "wake-words": ("vww", [defaults]),
     "resnet8-int8": ("resnet8_int8", [imported]),
     "keywords-int8": ("kws_int8", [imported]),
     "four-widths": ("resnet18", [four_widths]),
-    "plain-shift": ("resnet8_float", [plain_shift]),
-    "options": ("resnet8_float", [compare_options]),
-    "mixed": ("resnet8_float", [three_bits, mixed_widths]),
+    "plain-shift": ("resnet8", [plain_shift]),
+    "options": ("resnet8", [compare_options]),
+    "mixed": ("resnet8", [three_bits, mixed_widths]),
 }
 
 

@@ -1,28 +1,20 @@
-"""Cycles of other accelerators with 256 MACs, on the same networks at 8 bits. None is measured here.
+"""Prints the cycles of further accelerators with 256 MACs, at 8 bits. None is measured here.
 
 An `estimated` figure comes from running the peer's own tool. A `derived` figure is a published result that is
 converted to cycles here, in some cases with an assumed clock, and is therefore rounded.
 """
 
-import csv
 import functools
 import math
-import subprocess
-import sys
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import click
 import numpy as np
 
-from bitdial_spec.model import QuantizedModel
+from bitdial_spec.model import QuantizedModel, modelfile
+from ethos import TITLES
 
-TFLITE_FILES = {"resnet8_float": "resnet8_int8", "kws_float": "kws_int8", "vww_float": "vww_int8"}
-VELA_OPTIONS = (
-    *("--accelerator-config", "ethos-u55-256", "--config", "Arm/vela.ini"),
-    *("--system-config", "Ethos_U55_High_End_Embedded", "--memory-mode", "Sram_Only"),
-)
 SIDE = 16
 """The rows, and also the columns, of the array that SCALE-Sim schedules."""
 
@@ -53,40 +45,18 @@ DERIVED = {
         # scaled to the 51% that pull request 90 reports.
         _derived("Gemmini", 153_709_356 / 4 * 40 / 51),
     ],
-    "resnet8_float": _mlperf_tiny(2941.795),
-    "kws_float": _mlperf_tiny(9174.312),
-    "vww_float": _mlperf_tiny(2762.287),
+    "resnet8": _mlperf_tiny(2941.795),
+    "kws": _mlperf_tiny(9174.312),
+    "vww": _mlperf_tiny(2762.287),
 }
 
 
-def estimates(network: str, model: QuantizedModel, data: Path) -> Iterator[Peer]:
-    """Runs the peers' tools, from the `peers` extra. `network` is a name in `accuracy.NETWORKS`."""
-    import tflite_writer
-
-    if network in TFLITE_FILES:
-        file = (data / "models" / "mlperf_tiny" / f"{TFLITE_FILES[network]}.tflite").read_bytes()
-    else:
-        file = tflite_writer.encode(model)
-    yield Peer("Ethos-U55, by Vela", vela_cycles(file), "estimated")
-    if network.startswith("resnet"):
-        cycles = sum(
-            systolic_cycles(math.prod(model.tensors[c.target].shape[:2]), c.weights[0].size, len(c.weights))
-            for c in model.convs
-        )
-        yield Peer(f"Ideal {SIDE}x{SIDE} array, by SCALE-Sim", cycles, "estimated")
-
-
-def vela_cycles(file: bytes) -> int:
-    """Returns the cycles that Arm's compiler, Vela, estimates for a TFLite file."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "network.tflite")
-        path.write_bytes(file)
-        command = [sys.executable, "-m", "ethosu.vela", str(path), *VELA_OPTIONS, "--output-dir", folder]
-        printed = subprocess.run(command, check=True, capture_output=True, text=True, timeout=1800).stdout
-        if "CPU operators = 0 " not in printed:
-            raise RuntimeError(f"Vela left work to the CPU, and does not count that:\n{printed}")
-        summary = next(Path(folder).glob("*_summary_*.csv")).read_text().splitlines()
-    return round(float(next(csv.DictReader(summary))["cycles_total"]))
+def ideal_array(model: QuantizedModel) -> Peer:
+    cycles = sum(
+        systolic_cycles(math.prod(model.tensors[c.target].shape[:2]), c.weights[0].size, len(c.weights))
+        for c in model.convs
+    )
+    return Peer(f"Ideal {SIDE}x{SIDE} array, by SCALE-Sim", cycles, "estimated")
 
 
 @functools.cache
@@ -106,3 +76,18 @@ def systolic_cycles(pixels: int, products: int, outputs: int) -> int:
     )
     array.create_ofmap_demand_mat()
     return len(array.ofmap_demand_matrix)
+
+
+@click.command(help=__doc__, epilog='MODELS is as for table.py. It needs: pip install ".[peers]"')
+@click.argument("models", type=click.Path(exists=True, file_okay=False, path_type=Path))
+def main(models: Path) -> None:
+    print("| Network | On | Cycles | Figure |\n|---|---|--:|---|")
+    for name, derived in DERIVED.items():
+        dense = name.startswith("resnet")
+        estimated = [ideal_array(modelfile.load(models / f"{name}.bitdial"))] if dense else []
+        for peer in *estimated, *derived:
+            print(f"| {TITLES[name]} | {peer.name} | {peer.cycles:,} | {peer.kind} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

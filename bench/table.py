@@ -1,94 +1,96 @@
-"""Prints the main table of docs/speed.md: pretrained networks' cycles and accuracy, and peers' cycles.
+"""Prints the first three tables of docs/speed.md: cycles on the RTL, and those of the Ethos-U parts.
 
-DATA is the folder of public models and data. Each network runs on the RTL, and its outputs are compared
-with the golden model's.
+MODELS is a folder of .bitdial files, such as the cache of accuracy.py. Every run's outputs are compared with
+the golden model's. The Ethos-U figures are those recorded in ethos.csv.
 """
 
-import importlib.util
-import tempfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import click
-import numpy as np
 
-import peers
-from accuracy import Subject
+import chart
+import ethos
 from bitdial_driver import CoreDevice
 from bitdial_sim import Simulator
-from bitdial_spec.config import PRESETS
-from bitdial_spec.model import QuantizedModel, modelfile
-from cycles import measure
+from bitdial_spec.layers import WIDTHS
+from bitdial_spec.model import modelfile
+from cycles import Row, measure
 
-CONFIG = PRESETS["reference"]
-USUAL_WIDTHS, ALL_WIDTHS = (8, 4, 2), (8, 7, 6, 5, 4, 3, 2, 1)
-TUNED = "resnet20"
-NETWORKS = {
-    "resnet18": ("ResNet-18", ALL_WIDTHS),
-    "resnet50": ("ResNet-50", USUAL_WIDTHS),
-    "mobilenetv2": ("MobileNetV2", USUAL_WIDTHS),
-    "resnet8_float": ("ResNet-8", ALL_WIDTHS),
-    "kws_float": ("Keyword DS-CNN", USUAL_WIDTHS),
-    "vww_float": ("Wake words", USUAL_WIDTHS),
-    TUNED: ("ResNet-20, fine-tuned", (*USUAL_WIDTHS, 1)),
-}
+USUAL_WIDTHS, ALL_WIDTHS = (8, 4), tuple(reversed(WIDTHS))
+SWEPT = "resnet18", "resnet8"
+"""The networks that run at every bit width."""
+
+Runs = Mapping[str, Mapping[int, Row]]
+"""The results by network, and then by bit width."""
 
 
-class Quality(NamedTuple):
-    gained: float | None
-    """Top-1 minus the float model's on the same samples, in points. It is None without labels."""
-    agreement: float
+def run(device: CoreDevice, models: Path, name: str) -> dict[int, Row]:
+    model = modelfile.load(models / f"{name}.bitdial")
+    rows = measure(device, ethos.CORE, model, ALL_WIDTHS if name in SWEPT else USUAL_WIDTHS)
+    if wrong := [row.bits for row in rows if not row.equals_golden]:
+        raise click.ClickException(f"{ethos.TITLES[name]} differs from the golden model at {wrong} bits")
+    return {row.bits: row for row in rows}
 
 
-def quality(subject: Subject, model: QuantizedModel, bits: int) -> Quality:
-    found, labels = subject.classes(model, bits), subject.task.labels
-    gained = None if labels is None else 100 * np.mean((found == labels) * 1 - (subject.expected == labels))
-    return Quality(gained, 100 * np.mean(found == subject.expected))
+def leads(runs: Runs) -> dict[str, dict[int, float]]:
+    """Returns the cycles of the quickest Ethos-U divided by ours, by network and then by bit width."""
+    return {
+        name: {bits: ethos.quickest(name) / rows[bits].cycles for bits in USUAL_WIDTHS}
+        for name, rows in runs.items()
+    }
 
 
-def tabulate(device: CoreDevice, name: str, data: Path, cache: Path, tuned: Path | None) -> None:
-    """Prints one network's rows: one for each bit width, and then one for each peer."""
-    (title, widths), subject = NETWORKS[name], Subject(name, data, cache)
-    model = modelfile.load(tuned) if tuned and name == TUNED else subject.model()
-    for row in measure(device, CONFIG, model, widths):
-        if not row.equals_golden:
-            raise click.ClickException(f"{title} differs from the golden model at {row.bits} bits")
-        gained, agreement = quality(subject, model, row.bits)
-        print(
-            f"| {title if row.bits == 8 else ''} | bitdial, {row.bits} bit{'s' * (row.bits > 1)} "
-            f"| {row.cycles:,} | measured "
-            f"| {'no labels' if gained is None else f'{gained:+.2f}'} | {agreement:.1f} "
-            f"| {row.weight_bytes:,} | {row.estimate / row.cycles - 1:+.1%} |",
-            flush=True,
-        )
-    installed = all(map(importlib.util.find_spec, ("ethosu", "scalesim")))
-    estimates = peers.estimates(name, model, data) if installed and name != TUNED else ()
-    for peer in (*estimates, *peers.DERIVED.get(name, ())):
-        print(f"|  | {peer.name} | {peer.cycles:,} | {peer.kind} | | | | |", flush=True)
+def markdown(headings: Iterable[str], rows: Mapping[str, Iterable[str]]) -> str:
+    """Returns a table of numbers, with a row for each network."""
+    header = ["Network", *headings]
+    body = [[ethos.TITLES[name], *cells] for name, cells in rows.items()]
+    first, *others = (f"| {' | '.join(cells)} |\n" for cells in (header, *body))
+    return f"{first}|---|{'--:|' * (len(header) - 1)}\n{''.join(others)}"
 
 
-@click.command(help=__doc__, epilog='Vela and SCALE-Sim run too, after: pip install ".[peers]"')
-@click.argument("data", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.argument("networks", nargs=-1, type=click.Choice(list(NETWORKS)))
-@click.option(
-    "--cache",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="A folder that keeps quantized models and predictions between runs.",
-)
-@click.option(
-    "--tuned",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="The ResNet-20 that finetune.py writes. Without it, that network is left out.",
-)
-def main(data: Path, networks: tuple[str, ...], cache: Path | None, tuned: Path | None) -> None:
-    print("| Network | On | Cycles | Figure | Top-1 against float | Agreement | Weight bytes | Cost model |")
-    print("|---|---|--:|---|--:|--:|--:|--:|")
-    with tempfile.TemporaryDirectory() as scratch, CoreDevice(Simulator(CONFIG)) as device:
-        cache = cache or Path(scratch)
-        cache.mkdir(parents=True, exist_ok=True)
-        for name in networks or NETWORKS:
-            if tuned or name != TUNED:
-                tabulate(device, name, data, cache, tuned)
+def main_table(runs: Runs) -> str:
+    rows = {}
+    for name, lead in leads(runs).items():
+        ours = [runs[name][bits] for bits in USUAL_WIDTHS]
+        rows[name] = [
+            *(f"{row.cycles:,}" for row in ours),
+            f"{ethos.quickest(name):,}",
+            *(f"{each:.2f}x" for each in lead.values()),
+            f"{ours[0].utilisation:.0%}",
+            f"{max((row.estimate / row.cycles - 1 for row in runs[name].values()), key=abs):+.1%}",
+        ]
+    return markdown(
+        ["8 bits", "4 bits", "Quickest Ethos-U", "Lead at 8", "Lead at 4", "Utilisation", "Cost model"], rows
+    )
+
+
+def width_table(runs: Runs) -> str:
+    rows = {name: [f"{row.cycles:,}" for row in runs[name].values()] for name in SWEPT if name in runs}
+    return markdown((f"{bits} bit{'s' * (bits > 1)}" for bits in ALL_WIDTHS), rows)
+
+
+def ethos_table() -> str:
+    columns = [(part, memory) for memory in ethos.MEMORIES for part in ethos.PARTS]
+    return markdown(
+        (f"{part.upper()}, {'SRAM' if memory == 'sram' else 'our memory'}" for part, memory in columns),
+        {name: [f"{int(row[' '.join(c)]):,}" for c in columns] for name, row in ethos.recorded().items()},
+    )
+
+
+@click.command(help=__doc__)
+@click.argument("models", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("networks", nargs=-1, type=click.Choice(list(ethos.TITLES)))
+@click.option("--chart", "picture", type=click.Path(dir_okay=False, path_type=Path), help="Draw the leads.")
+def main(models: Path, networks: tuple[str, ...], picture: Path | None) -> None:
+    names = networks or tuple(ethos.TITLES)
+    if missing := [f"{name}.bitdial" for name in names if not (models / f"{name}.bitdial").is_file()]:
+        raise click.ClickException(f"{models} lacks {', '.join(missing)}")
+    with CoreDevice(Simulator(ethos.CORE)) as device:
+        runs = {name: run(device, models, name) for name in names}
+    print(main_table(runs), width_table(runs), ethos_table(), sep="\n", end="")
+    if picture:
+        chart.draw({ethos.TITLES[name]: lead for name, lead in leads(runs).items()}, picture)
 
 
 if __name__ == "__main__":

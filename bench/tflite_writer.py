@@ -1,11 +1,13 @@
 """Writes an image classifier as an int8 TFLite file, so that Arm's Vela compiler can estimate its cycles.
 
-The layers and the weight codes are the model's own. The scales, the biases and the side that is padded are
-not, since the cycles do not depend on them. The file therefore computes nothing useful.
+The layers are the network's own. Its weights are rounded as TFLite's converter does, since Vela compresses
+them. The scales, the biases and the side that is padded are not its own, since the cycles do not depend on
+them, and every activation function but a ReLU is written as one lookup. The file computes nothing useful.
 """
 
 import importlib
-from typing import Any, assert_never
+import itertools
+from typing import Any
 
 import flatbuffers
 import numpy as np
@@ -15,11 +17,8 @@ from ethosu.vela.tflite.BuiltinOptions import BuiltinOptions
 from ethosu.vela.tflite.Padding import Padding
 from ethosu.vela.tflite.TensorType import TensorType
 
-from bitdial_spec.layers import AveragePool, Conv, MaxPool
-from bitdial_spec.model import QuantizedModel
-
-Writable = Conv | MaxPool | AveragePool
-"""The kinds of layer that this module can write."""
+from bitdial_golden.graph import Graph
+from bitdial_golden.graph.layers import AveragePool, Conv, Gate, MaxPool
 
 ACTIVATION_SCALE, WEIGHT_SCALE = 0.05, 0.005
 OPTIONS = {
@@ -28,49 +27,55 @@ OPTIONS = {
     "MAX_POOL_2D": "Pool2DOptions",
     "AVERAGE_POOL_2D": "Pool2DOptions",
     "ADD": "AddOptions",
+    "MUL": "MulOptions",
+    "HARD_SWISH": "HardSwishOptions",
 }
 
 
-def encode(model: QuantizedModel) -> bytes:
+def encode(graph: Graph) -> bytes:
     file = _File()
-    tensors = {name: file.tensor(name, (1, *tensor.shape)) for name, tensor in model.tensors.items()}
-    for layer in model.layers:
-        if not isinstance(layer, Writable) or layer.finish.lookup is not None:
-            raise ValueError(f"layer {layer.name!r} is not a convolution or a pool with at most a ReLU")
-        source, target = model.tensors[layer.source], model.tensors[layer.target]
-        kind, constants, options = _operator(file, layer)
-        same = target.shape[0] == -(-source.shape[0] // layer.window.stride[0]) and any(layer.window.pads)
-        options |= dict(zip(("StrideH", "StrideW"), layer.window.stride, strict=True))
-        options["Padding"] = Padding.SAME if same else Padding.VALID
-        rectified = layer.finish.low == layer.finish.zero_point
-        activation = {"FusedActivationFunction": ActivationFunctionType.RELU} if rectified else {}
-        inputs, output = [tensors[layer.source], *constants], tensors[layer.target]
-        if layer.finish.residual:
-            partial = file.tensor(f"{layer.target}, before the sum", (1, *target.shape))
-            file.operator(kind, inputs, partial, **options)
-            file.operator("ADD", [partial, tensors[layer.finish.residual.source]], output, **activation)
+    tensors = {name: file.tensor(name, (1, *shape)) for name, shape in graph.shapes.items()}
+    for layer in graph.layers:
+        finish, shape = layer.finish, graph.shapes[layer.target]
+        if isinstance(layer, Gate):
+            steps = [("MUL", [tensors[layer.gate]], {})]
+        elif isinstance(layer, Conv | MaxPool | AveragePool):
+            steps = [_sliding(file, layer, graph)]
         else:
-            file.operator(kind, inputs, output, **options, **activation)
-    ports = model.boundary.inputs, model.boundary.outputs
+            raise ValueError(f"layer {layer.name!r} is not a convolution, a pool or a gate")
+        if finish.residual:
+            steps.append(("ADD", [tensors[finish.residual]], {}))
+        if finish.low == 0:
+            steps[-1][2]["FusedActivationFunction"] = ActivationFunctionType.RELU
+        if finish.function:
+            steps.append(("HARD_SWISH", [], {}))
+        between = [file.tensor(f"{layer.target}, before {kind}", (1, *shape)) for kind, _, _ in steps[1:]]
+        chain = itertools.pairwise([tensors[layer.source], *between, tensors[layer.target]])
+        for (kind, others, options), (source, target) in zip(steps, chain, strict=True):
+            file.operator(kind, [source, *others], target, **options)
+    ports = graph.boundary.inputs, graph.boundary.outputs
     return file.finish(*([tensors[port.tensor] for port in side] for side in ports))
 
 
-def _operator(file: _File, layer: Writable) -> tuple[str, list[int], dict[str, int]]:
+def _sliding(
+    file: _File, layer: Conv | MaxPool | AveragePool, graph: Graph
+) -> tuple[str, list[int], dict[str, int]]:
     """Returns a layer's TFLite operator, the tensors of its weights and bias, and the operator's options."""
-    filter_size = dict(zip(("FilterHeight", "FilterWidth"), layer.window.kernel, strict=True))
-    match layer:
-        case Conv():
-            return _convolution(file, layer)
-        case MaxPool():
-            return "MAX_POOL_2D", [], filter_size
-        case AveragePool():
-            return "AVERAGE_POOL_2D", [], filter_size
-        case _:
-            assert_never(layer)
+    window, (source, target) = layer.window, (graph.shapes[name] for name in (layer.source, layer.target))
+    if isinstance(layer, Conv):
+        kind, constants, options = _convolution(file, layer)
+    else:
+        kind, constants = "MAX_POOL_2D" if isinstance(layer, MaxPool) else "AVERAGE_POOL_2D", []
+        options = dict(zip(("FilterHeight", "FilterWidth"), window.kernel, strict=True))
+    same = target[0] == -(-source[0] // window.stride[0]) and any(window.pads)
+    options |= dict(zip(("StrideH", "StrideW"), window.stride, strict=True))
+    return kind, constants, options | {"Padding": Padding.SAME if same else Padding.VALID}
 
 
 def _convolution(file: _File, layer: Conv) -> tuple[str, list[int], dict[str, int]]:
-    weights, bias = layer.weights.clip(-127), np.ones(len(layer.weights), np.int32)
+    largest = layer.weights.abs().amax((1, 2, 3), keepdim=True)
+    weights = (127 * layer.weights / largest).nan_to_num().round().numpy().astype(np.int8)
+    bias = np.ones(len(weights), np.int32)
     kind, options = "CONV_2D", {}
     if layer.groups > 1:
         kind, options, weights = "DEPTHWISE_CONV_2D", {"DepthMultiplier": 1}, weights.swapaxes(0, 3)

@@ -171,7 +171,8 @@ def parse_script(words):
         parse(*arguments)
         raise Parsed
 
-    Path("DATA").mkdir(exist_ok=True)
+    for folder in "DATA", "MODELS":
+        Path(folder).mkdir(exist_ok=True)
     with (
         mock.patch.object(sys, "argv", words),
         mock.patch.object(argparse.ArgumentParser, "parse_args", parse_and_stop),
