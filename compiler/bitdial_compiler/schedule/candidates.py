@@ -12,9 +12,9 @@ from bitdial_spec.config import Config
 from ..ir import Buffer
 from ..perf.instruction_cycles import DRAIN_CYCLES
 from ..stages import Stage
-from ..stages.rows import RowStage
+from ..stages.rows import RowStage, chained
 from .allocation import LiveRange, Span, place_resident
-from .heuristic_cost import HIDDEN, Price, halves, overlapped, reload_stall, sliding_cycles, stage_price
+from .heuristic_cost import Price, halves, overlapped, reload_stall, sliding_cycles, stage_price
 from .placement import Layout, Request, place
 from .strips import StripSchedule
 
@@ -127,7 +127,10 @@ class Costs:
             whole, *parts = (0, key[1]), *halves(array, 0, key[1], self.config)
             prices = [stage_price(array, *part, self.config).cycles for part in (whole, *parts)]
             self._halves[key] = sum(prices[1:]) - prices[0] if len(parts) > 1 else math.inf
-        return min(self._halves[key], HIDDEN * self.step_cycles(plan, rows))
+        chain = [
+            stage for stage in plan.stages if stage is rows or chained(stage, rows) or chained(rows, stage)
+        ]
+        return min(self._halves[key], sum(self.step_cycles(plan, stage) for stage in chain) / 2)
 
     def cycles(
         self, candidate: Candidate, staying: Sequence[Buffer], stored: list[Buffer], moving: list[Buffer]
@@ -149,6 +152,18 @@ class Costs:
                 reloaded.append(buffer)
         return best, reloaded
 
+    def waiting(self, before: Trail, candidate: Candidate) -> float:
+        """Returns the cycles lost because the row unit's work before a group cannot be hidden by halves.
+
+        The group may be too short to hide it, or be further work that holds up the first half.
+        """
+        first, start = candidate.schedule.stages[0], candidate.end - len(candidate.schedule.stages)
+        if not before.row_cycles or not first.beside_rows:
+            return 0
+        if isinstance(first, RowStage):
+            return before.row_cycles / 2 * chained(self.stages[start - 1], first)
+        return max(before.row_cycles - candidate.price.cycles, 0) / 2
+
     def follow(self, before: Trail, request: Request, end: int) -> tuple[Layout, Trail, float] | None:
         """Places a group's buffers. Returns their layout, its trail, and the cycles lost to clashes.
 
@@ -160,7 +175,7 @@ class Costs:
         given = request, self.needs, self.batch, self.capacity
         changes = bool(before.row_cycles) != in_rows[0]
         # The row unit can follow the array through a buffer of the same size, half by half.
-        follows = self.batch * plan.stages[0].target.words if in_rows[0] else 0
+        follows = self.batch * plan.stages[0].target.words * (in_rows[0] and not plan.stages[0].overwritable)
         layout = place(*given, [s for s in before.spans if s.end - s.start != follows]) if changes else None
         if layout is None:
             layout = place(*given, ())

@@ -43,13 +43,16 @@ def place(
     """Returns a layout that puts nothing new in the `avoided` spans, or None if the buffers do not fit."""
     plan, during, after = request.plan, dict(request.before), dict(request.lasting)
     for stage in plan.stages:
-        if stage.target not in request.staying:
-            continue
         # A result can overwrite an operand, as a sum does its residual. The operand is either resident
         # already, or is loaded straight into the result's place.
         operand = reusable_operand(plan, stage, needs)
         span = during.get(operand) if operand else None
-        if span is None or span in after.values():
+        span = None if span in after.values() else span
+        if stage.target not in request.staying:
+            if span and stage.pieces and stage.pieces[0].operation.int16:  # Its window would be large.
+                during[stage.target] = span
+            continue
+        if span is None:
             taken = [*during.values(), *avoided]
             span = place_resident(batch * stage.target.words, taken, list(after.values()), capacity)
         if span is None:
@@ -61,6 +64,12 @@ def place(
             and sum(operand in each.operands for each in plan.stages) == 1
         ):
             during[operand] = span
+    # A table goes beside what is there already, so that it does not split the room for the next group.
+    for table in (buffer for buffer in request.loaded if buffer.constant is not None):
+        kept = list(during.values())
+        if (span := place_resident(table.words, [*kept, *avoided], kept, capacity)) is None:
+            return None
+        during[table] = span
     windows = {buffer: ranges for buffer, ranges in request.live_ranges.items() if buffer not in during}
     found = allocate(
         [x for ranges in windows.values() for x in ranges], [*during.values(), *avoided], capacity

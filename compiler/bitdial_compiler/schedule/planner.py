@@ -19,7 +19,7 @@ from bitdial_spec.errors import BitdialError
 
 from ..ir import Buffer
 from ..stages import Stage
-from ..stages.rows import RowStage
+from ..stages.rows import RowStage, chained
 from ..stages.turns import PlanesStage
 from .allocation import Span
 from .candidates import Candidate, Costs, Trail
@@ -126,7 +126,8 @@ class _Planner:
             return
         given = self.config, self.batch
         tiles = RowTiles(stage, *given) if isinstance(stage, RowStage) else tile(stage, *given)
-        self._offer(start + 1, _State(state.cycles + tiles.cycles, {}, tiles, state))
+        # Tiles use the whole scratchpad, so they hide none of the row unit's work before them.
+        self._offer(start + 1, _State(state.cycles + state.trail.row_cycles + tiles.cycles, {}, tiles, state))
 
     def _offer(self, end: int, state: _State) -> None:
         """Records a state that has nothing resident, unless cut `end` already has a faster one."""
@@ -180,7 +181,8 @@ class _Planner:
                 live = sum(b.words for b in touched if self.last_read.get(b, -1) >= index) * self.batch
                 loads_input = index - start < 3 and touched - self.computed
                 saves_traffic = crowded and live > self.capacity // 8
-                if made.intersection(stage.gates) or not (saves_traffic or loads_input):
+                pays = saves_traffic or loads_input or chained(self.stages[index - 1], stage)
+                if made.intersection(stage.gates) or not pays:
                     return
             made.add(stage.target)
             touched.update(b for b in (stage.target, *stage.operands) if b.constant is None)
@@ -243,6 +245,7 @@ class _Planner:
             stored = [b for b in made if b in self.wanted or (b in later and b not in staying)]
             moving = [b for b in candidate.traffic if b in stored or not (b in made or b in state.resident)]
             cycles, reloaded = self.costs.cycles(candidate, staying, stored, moving)
+            cycles += self.costs.waiting(state.trail, candidate)
             key = frozenset([*lasting, *staying])
             incumbent = self.states[end].get(key)
             if incumbent is None or state.cycles + cycles < incumbent.cycles:

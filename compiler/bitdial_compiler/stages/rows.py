@@ -36,6 +36,12 @@ class RowStage(Stage):
         raise NotImplementedError
 
 
+def chained(first: Stage, second: Stage) -> bool:
+    """Returns whether both are the row unit's, and the second can follow the first a few pixels at a time."""
+    by_pixel = all(isinstance(stage, RowStage) and stage.beside_rows for stage in (first, second))
+    return by_pixel and first.target in second.operands
+
+
 def row_spans(instruction: Row | Turn) -> tuple[range, ...]:
     """Returns the words that an instruction reads, its table first, and lastly those that it writes."""
 
