@@ -32,7 +32,7 @@ LOOKUP_WORDS = 256 // WORD_BYTES
 LOOKUP_SETS = LOOKUP_SLOTS * CHANNEL_TABLES * LOOKUP_WORDS
 """From this word on, LOAD_LOOKUP writes sets of CHANNEL_TABLES tables. Below it, it writes single tables."""
 
-ROW_TABLE_CHANNELS = 2048
+ROW_TABLE_CHANNELS = 1024
 """The row unit holds this many channels' gains and offsets."""
 
 QUEUES = ("loads", "computes", "stores", "rows")
