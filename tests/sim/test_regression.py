@@ -50,6 +50,14 @@ def test_the_bench_passes(bench):
     assert outcomes and all(outcome.cycles > 0 for outcome in outcomes)
 
 
+def test_the_datapath_benches_pass_with_the_options():
+    config = replace(PRESETS["tiny"], rows=64, fold_planes=True, transformers=True)
+    outcomes = regression.run_regression(
+        config, ["array.folded_planes", "output.int16_outputs_and_residuals"], seed=1
+    )
+    assert [outcome.failure for outcome in outcomes] == [None, None]
+
+
 def test_the_row_unit_works_beside_the_other_queues():
     config = replace(PRESETS["tiny"], transformers=True)
     (outcome,) = regression.run_regression(config, ["control.rows_beside_other_queues"], seed=1)

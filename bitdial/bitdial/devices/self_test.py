@@ -29,7 +29,7 @@ def probe_model(config: Config) -> tuple[QuantizedModel, dict[str, str]]:
 
 
 def expected_outputs(
-    model: QuantizedModel, codes: dict[str, NDArray[np.int8]], bits: int
+    model: QuantizedModel, codes: dict[str, NDArray[Any]], bits: int
 ) -> dict[str, NDArray[Any]]:
     """Returns the probe model's outputs, by tensor, with every layer's weights read at `bits`."""
     outputs = {}

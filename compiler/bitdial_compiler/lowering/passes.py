@@ -48,7 +48,8 @@ def tails(run: int, config: Config) -> list[int]:
     """Returns the tails that could be the quickest for a run of this many words."""
     quarters = ceil_div(4 * (run % config.banks), config.banks) if config.fold_planes else 0
     # Two short chunks take fewer passes than a whole one, except at the narrowest bit widths.
-    return [[0], [Tail.QUARTER], [Tail.HALF], [0, Tail.HALF | Tail.QUARTER], [0]][quarters]
+    choices: list[list[int]] = [[0], [Tail.QUARTER], [Tail.HALF], [0, Tail.HALF | Tail.QUARTER], [0]]
+    return choices[quarters]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -126,7 +126,7 @@ async def _check(
     schedule = Schedule("window", "fold", "discard", "swap", "write", "index", "digits")
     passes = [x for x in windows for _ in range(PLANES)]
     starts = np.fromiter(_plan(schedule, blocks, passes, gaps), int).reshape(-1, PLANES)
-    column_sums, window_sums = await _play(dut, schedule, starts.min())
+    column_sums, window_sums = await _play(dut, schedule, int(starts.min()))
     results = []
     for weights, x, first in zip(tiles, windows, starts, strict=True):
         cycles = first[:, None] + np.arange(len(x))

@@ -9,7 +9,7 @@ from bitdial_sim import Simulator
 from bitdial_sim.stimulus import kinds_for, random_inputs, random_model, random_widths
 from bitdial_spec.config import PRESETS
 
-CONFIG = dataclasses.replace(PRESETS["tiny"], ecp5_adders=True, transformers=True)
+CONFIG = dataclasses.replace(PRESETS["tiny"], ecp5_adders=True, depthwise_taps=3, transformers=True)
 
 
 def test_the_fast_and_the_shipped_core_give_the_same_codes_and_counters():
