@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import logging
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from ..graph import Conv, Graph
 from .calibration import work
 from .equalization.trial import channel_variances, output_values
 from .matching import real_sums
+from .moments import DAMPING
 from .options import Options
 from .streams import FLOAT, Patches
 from .weights import Weights, first_and_last_layers
@@ -41,6 +43,21 @@ SAMPLES, SAMPLE_WORK = range(16, 129), 10**10
 """A first layer is judged on as many samples as can be run in this work, within these limits."""
 
 
+class Attempt(NamedTuple):
+    """A way to round a layer."""
+
+    damping: float = DAMPING
+    emphasis_at_8: float = 1
+
+
+USUAL = Attempt()
+NARROW_FIRST = Attempt(damping=0.003, emphasis_at_8=0.1)
+"""A second way for a first layer, which trades some of its precision at 8 bits for more at 4.
+
+Neighbouring pixels are so alike that the usual damping hides their differences, which the filters detect.
+"""
+
+
 class EndLayers:
     def __init__(self, graph: Graph, samples: Inputs, options: Options) -> None:
         self.widths = tuple(width for width in options.bits if width >= LOWEST_FLOOR)
@@ -56,6 +73,10 @@ class EndLayers:
         """Returns whether the layer deserves a trial. A source's own codes were chosen for 8 bits alone."""
         is_end = conv.name in self._first or conv.name in self._last
         return is_end and self.floor < 8 and not (conv.depthwise or conv.delicate or conv.given)
+
+    def attempts(self, conv: Conv) -> list[Attempt]:
+        """Returns the ways to round the layer, in the order in which to try them."""
+        return [USUAL] if conv.name in self._last else [USUAL, NARROW_FIRST]
 
     def admit(self, conv: Conv, weights: Weights, unseen: Patches) -> bool:
         """Takes the weights' cost from the budget, if it fits. Rounding has not seen the patches."""

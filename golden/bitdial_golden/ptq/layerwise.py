@@ -13,7 +13,7 @@ from bitdial_spec.host.batches import Inputs
 from ..graph import Conv, Graph, QParams
 from ..graph.rows import Norm
 from .correction import correct
-from .end_layers import EndLayers
+from .end_layers import USUAL, Attempt, EndLayers
 from .matching import MATCHED_POSITIONS, match_outputs
 from .moments import Covariance, tap_covariance, tap_means
 from .options import Options
@@ -67,17 +67,21 @@ def fitted_weights(
         if len(group) == 1 and ends.may_follow(conv):
             patches = streams.patches(conv, ends.widths, count)
             even, odd = patches.halves()
-            if ends.admit(conv, fit(conv, ends.widths, even), odd):
-                streams.unpin(conv, ends.floor)
-                return dataclasses.replace(fit(conv, ends.widths, patches), allowed=ends.widths)
+            for attempt in ends.attempts(conv):
+                if ends.admit(conv, fit(conv, ends.widths, even, attempt), odd):
+                    streams.unpin(conv, ends.floor)
+                    return dataclasses.replace(fit(conv, ends.widths, patches, attempt), allowed=ends.widths)
             del patches, even, odd
         widths = (8,) if all(each.name in pinned for each in group) else options.bits
         return fit(conv, widths, streams.patches(conv, widths, count))
 
-    def fit(conv: Conv, widths: Sequence[int], patches: Patches) -> Weights:
+    def fit(conv: Conv, widths: Sequence[int], patches: Patches, attempt: Attempt = USUAL) -> Weights:
         group = uses[conv.name]
         fixed = bool(conv.given) or conv.delicate or len(group) > 1
-        targets = aims = refit(conv, patches, widths, keep_weights=fixed, keep_widest=maps)
+        targets = aims = refit(
+            conv, patches, widths, keep_weights=fixed, keep_widest=maps, damping=attempt.damping
+        )
+        targets[8] = dataclasses.replace(targets[8], emphasis=attempt.emphasis_at_8)
         patches = patches.some(MATCHED_POSITIONS[-1])
         if covariance := pooled.pop(conv, None):
             aims = {n: dataclasses.replace(each, covariance=covariance) for n, each in targets.items()}

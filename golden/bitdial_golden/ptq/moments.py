@@ -68,9 +68,9 @@ class Covariance:
                 parts.append(inside.baddbmm_(own[..., :start], block[:, :start, panel], alpha=2))
         return torch.cat(parts, 2)
 
-    def regularised(self) -> Covariance:
+    def regularised(self, share: float = DAMPING) -> Covariance:
         """Makes the covariance positive definite, in place, and returns it."""
-        damping = DAMPING * self.variances().mean(1, keepdim=True).clamp(min=1e-3)
+        damping = share * self.variances().mean(1, keepdim=True).clamp(min=1e-3)
         for block in self.blocks:
             diagonal = block.diagonal(dim1=1, dim2=2)
             diagonal.mul_(1 + SHRINKAGE * block.shape[1] / self.observations).add_(damping)

@@ -51,7 +51,10 @@ def round_to_nearest(weights: Tensor, options: Options) -> Rounded:
 def round_to_targets(targets: Mapping[int, Target], options: Options, trials: int = MAX_TRIALS) -> Rounded:
     """Returns the codes that bring each bit width nearest to its target. Widths descend from 8."""
     widest = targets[8]
-    noise = sum(IMPORTANCE[n] * 4.0**-n for n in targets) / (12 * sum(IMPORTANCE[n] for n in targets))
+    importance = _importance(targets)
+    noise = sum(weight * 4.0**-n for n, weight in zip(targets, importance, strict=True)) / (
+        12 * sum(importance)
+    )
     mass = widest.covariance.variances()[:, None] if options.weight_range == "mse" else None
     low, high = _range(widest.weights, mass, RANGE_NOISE * noise, options)
     # From here on, weights are counted in half steps of this range.
@@ -91,11 +94,15 @@ def round_to_targets(targets: Mapping[int, Target], options: Options, trials: in
     return Rounded(codes, unit * stretch, zero)
 
 
+def _importance(targets: Mapping[int, Target]) -> list[float]:
+    return [IMPORTANCE[width] * target.emphasis for width, target in targets.items()]
+
+
 def _problems(
     ideal: Tensor, gains: Tensor, zeros: Tensor, targets: Mapping[int, Target]
 ) -> Iterator[tuple[slice, Problem]]:
     """Yields each block's taps and its problem, in which a weight is `gain * (level - zero)`."""
-    importance = gains[..., 0].square() * gains.new_tensor([IMPORTANCE[n] for n in targets])[:, None, None]
+    importance = gains[..., 0].square() * gains.new_tensor(_importance(targets))[:, None, None]
     for index, (taps, _) in enumerate(targets[8].covariance.spans()):
         yield (
             taps,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..graph import Conv
-from .moments import Covariance, cholesky, chunks, tap_covariance, tap_means
+from .moments import DAMPING, Covariance, cholesky, chunks, tap_covariance, tap_means
 from .streams import FLOAT, Patches
 
 RIDGE = 0.04
@@ -36,10 +36,17 @@ class Target:
     """The real mean of each tap, as (groups, 1, taps)."""
     output_mean: Tensor
     """The mean that each channel's sum should have, with its bias, as (groups, channels in a group, 1)."""
+    emphasis: float = 1
+    """Scales the usual importance of this width's error."""
 
 
 def refit(
-    conv: Conv, patches: Patches, widths: Sequence[int], keep_weights: bool, keep_widest: bool = False
+    conv: Conv,
+    patches: Patches,
+    widths: Sequence[int],
+    keep_weights: bool,
+    keep_widest: bool = False,
+    damping: float = DAMPING,
 ) -> dict[int, Target]:
     """Returns the target for each width, from 8 down.
 
@@ -50,7 +57,7 @@ def refit(
     close = min(width for width in widths if width >= CLOSE_WIDTH)
     targets: dict[int, Target] = {}
     for source, sharing in itertools.groupby(widths, lambda width: min(width, close)):
-        covariance = tap_covariance(patches, source, means[source]).regularised()
+        covariance = tap_covariance(patches, source, means[source]).regularised(damping)
         factors = None if keep_weights else _ridge_factors(covariance)
         for width in sharing:
             fitted, total = weights, weights.double() @ means[width].double().mT
