@@ -23,7 +23,7 @@ import bitdial
 import labelled
 import networks
 from bitdial_golden import reference
-from bitdial_golden.frontend import import_model
+from bitdial_golden.frontend import Source, import_model
 from bitdial_golden.graph import floating
 from bitdial_golden.ptq.quantize import quantize
 from bitdial_spec import host
@@ -35,12 +35,16 @@ TIMM = {
     "mobilenetv3": "mobilenetv3_small_100.lamb_in1k",
     "efficientnet_b0": "efficientnet_b0.ra_in1k",
     "efficientnet_lite0": "efficientnet_lite0.ra_in1k",
+    "deit_tiny": "deit_tiny_patch16_224.fb_in1k",
+    "convnext_atto": "convnext_atto.d2_in1k",
 }
+VIT = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 NETWORKS = {
     **{
         name: (lambda data, hub=hub: timm.create_model(hub, pretrained=True).eval(), labelled.imagenet)
         for name, hub in TIMM.items()
     },
+    "vit_tiny": (lambda data: timm.create_model(VIT, pretrained=True).eval(), labelled.imagenet_centred),
     "resnet18": (lambda data: networks.resnet18(), labelled.imagenet),
     "resnet50": (lambda data: networks.resnet50(), labelled.imagenet),
     "mobilenetv2": (lambda data: networks.mobilenetv2(), labelled.imagenet),
@@ -51,6 +55,25 @@ NETWORKS = {
     "kws_int8": (TINY / "kws_int8.onnx", labelled.keywords),
     "vww": (TINY / "vww_float.onnx", labelled.wake_words),
 }
+
+
+def quantized(path: Path, source: Source, calibration: object, **options: object) -> QuantizedModel:
+    """Returns the model that is cached at `path`, and makes it first if need be."""
+    if not path.exists():
+        start = time.process_time()
+        modelfile.save(quantize(source, calibration, **options), path)
+        print(f"{path.stem}: quantized in {time.process_time() - start:.0f} s of CPU", flush=True)
+    return modelfile.load(path)
+
+
+def simulate(name: str, model: QuantizedModel, x: object, widths: tuple[int, ...]) -> None:
+    """Checks that the RTL equals golden on one sample."""
+    with bitdial.connect("sim", config="reference") as device:
+        net = device.load(bitdial.Model.of(model), force=True)
+        for bits in widths:
+            if not np.array_equal(net.run(x, bits), reference.run(model, x, bits)):
+                raise SystemExit(f"{name} differs from golden on the RTL at {bits} bits")
+            print(f"{name:16}{bits} bits: the RTL equals golden, in {net.stats.cycles:,} cycles", flush=True)
 
 
 class Subject:
@@ -69,15 +92,8 @@ class Subject:
 
     def model(self, variant: str = "", **options: object) -> QuantizedModel:
         """Returns the network quantized with these options. `variant` names it in the cache."""
-        path = self._cache / f"{self.name}{variant}.bitdial"
-        if not path.exists():
-            start, calibration = (
-                time.process_time(),
-                None if self.name.endswith("int8") else self.task.calibration,
-            )
-            modelfile.save(quantize(self.source, calibration, **options), path)
-            print(f"{self.name}{variant}: quantized in {time.process_time() - start:.0f} s of CPU")
-        return modelfile.load(path)
+        calibration = None if self.name.endswith("int8") else self.task.calibration
+        return quantized(self._cache / f"{self.name}{variant}.bitdial", self.source, calibration, **options)
 
     def classes(self, model: QuantizedModel, bits: Bits) -> np.ndarray:
         """Returns the class that the golden model gives each sample."""
@@ -97,14 +113,9 @@ class Subject:
 
     def score_and_simulate(self, model: QuantizedModel, widths: tuple[int, ...], what: str = "") -> None:
         """Reports each bit width, and checks that the RTL equals golden on the first sample."""
-        x = self.task.inputs[:1]
-        with bitdial.connect("sim", config="reference") as device:
-            net = device.load(bitdial.Model.of(model), force=True)
-            for bits in widths:
-                self.report(f"{bits} bits{what}", model, bits)
-                if not np.array_equal(net.run(x, bits), reference.run(model, x, bits)):
-                    raise SystemExit(f"{self.name} differs from golden on the RTL at {bits} bits")
-                print(f"{'':16}the RTL equals golden, in {net.stats.cycles:,} cycles", flush=True)
+        for bits in widths:
+            self.report(f"{bits} bits{what}", model, bits)
+        simulate(self.name, model, self.task.inputs[:1], widths)
 
     def _source_scores(self) -> np.ndarray:
         if isinstance(self.source, torch.nn.Module):
@@ -218,6 +229,28 @@ def file_size(subject: Subject) -> None:
     )
 
 
+def score_embeddings(cache: Path) -> tuple[QuantizedModel, tuple[np.ndarray, ...]]:
+    """Compares MiniLM's embeddings with the source's. Returns the model and the passages that were used."""
+    module, (calibration, unseen) = networks.minilm(), labelled.passages()
+    model = quantized(cache / "minilm.bitdial", module, calibration)
+    with torch.no_grad():
+        batches = zip(*(torch.from_numpy(x).split(4) for x in unseen), strict=True)
+        expected = torch.cat([module(*batch) for batch in batches]).numpy()
+    for bits in 8, 4:
+        cosines = np.vecdot(reference.run(model, unseen, bits), expected)
+        print(
+            f"{'minilm':16}{bits} bits {len(cosines):6} passages, {1 - unseen[1].mean():.0%} padding  "
+            f"cosine {cosines.mean():.4f}  lowest {cosines.min():.4f}",
+            flush=True,
+        )
+    return model, unseen
+
+
+def sentences(cache: Path) -> None:
+    model, unseen = score_embeddings(cache)
+    simulate("minilm", model, tuple(x[:1] for x in unseen), (8, 4))
+
+
 STUDIES: dict[str, tuple[str, list[Callable[[Subject], None]]]] = {
     "resnet18": ("resnet18", [defaults, file_size]),
     "resnet50": ("resnet50", [defaults]),
@@ -225,6 +258,9 @@ STUDIES: dict[str, tuple[str, list[Callable[[Subject], None]]]] = {
     "mobilenetv3": ("mobilenetv3", [defaults]),
     "efficientnet": ("efficientnet_b0", [defaults]),
     "efficientnet-lite": ("efficientnet_lite0", [defaults]),
+    "deit": ("deit_tiny", [defaults]),
+    "vit": ("vit_tiny", [defaults]),
+    "convnext": ("convnext_atto", [defaults]),
     "resnet8": ("resnet8", [defaults]),
     "keywords": ("kws", [defaults]),
     "wake-words": ("vww", [defaults]),
@@ -240,20 +276,24 @@ STUDIES: dict[str, tuple[str, list[Callable[[Subject], None]]]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder of public models and data")
+    known = [*STUDIES, "minilm"]
     parser.add_argument(
-        "studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(STUDIES)}; all by default"
+        "studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(known)}; all by default"
     )
     parser.add_argument(
         "--cache", type=Path, help="a folder that keeps quantized models and predictions between runs"
     )
     arguments = parser.parse_args()
-    if unknown := set(arguments.studies) - set(STUDIES):
+    if unknown := set(arguments.studies) - set(known):
         parser.error(f"unknown study {', '.join(sorted(unknown))}")
     with tempfile.TemporaryDirectory() as scratch:
         cache = arguments.cache or Path(scratch)
         cache.mkdir(parents=True, exist_ok=True)
         subject = functools.lru_cache(1)(lambda name: Subject(name, arguments.data, cache))
-        for study in arguments.studies or STUDIES:
+        for study in arguments.studies or known:
+            if study == "minilm":
+                sentences(cache)
+                continue
             name, measurements = STUDIES[study]
             for measure in measurements:
                 measure(subject(name))

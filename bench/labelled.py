@@ -3,12 +3,14 @@
 import csv
 from dataclasses import dataclass
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from tokenizers import Tokenizer
 
-from networks import IMAGENET_MEAN, IMAGENET_STD
+from networks import IMAGENET_MEAN, IMAGENET_STD, MINILM
 
 Samples = NDArray[np.float32]
 
@@ -44,6 +46,24 @@ def imagenet(data: Path) -> Task:
         centres([folder / "val" / row["file"] for row in rows]),
         np.array([int(row["label"]) for row in rows]),
     )
+
+
+def imagenet_centred(data: Path) -> Task:
+    """Returns the photos with pixels from -1 to 1, as ViT takes them."""
+    task, (mean, deviation) = imagenet(data), np.float32([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
+    return Task(*(2 * (x * deviation + mean) - 1 for x in (task.calibration, task.inputs)), task.labels)
+
+
+def passages(length: int = 128) -> list[tuple[NDArray[np.int64], ...]]:
+    """Returns 256 paragraphs of Python's own help and 128 others, as padded token ids and their masks."""
+    paragraphs = {" ".join(each.split()) for text in topics.values() for each in text.split("\n\n")}
+    texts = np.random.default_rng(0).permutation(sorted(each for each in paragraphs if each.count(" ") >= 8))
+    tokenizer = Tokenizer.from_pretrained(MINILM)
+    tokenizer.enable_truncation(length)
+    tokenizer.enable_padding(length=length)
+    encoded = tokenizer.encode_batch(texts[: 256 + 128].tolist())
+    rows = np.array([(each.ids, each.attention_mask) for each in encoded])
+    return [(part[:, 0], part[:, 1]) for part in np.split(rows, [256])]
 
 
 def cifar10(data: Path) -> Task:

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def conv(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Conv2d:
@@ -143,6 +144,24 @@ class ResNet20(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.layer3(self.layer2(self.layer1(torch.relu(self.bn1(self.conv1(x))))))
         return self.linear(x.mean((2, 3)))
+
+
+class SentenceEmbedder(nn.Module):
+    """A BERT encoder whose tokens are averaged, without the padding, to one vector of unit length."""
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        tokens = self.encoder(input_ids, attention_mask).last_hidden_state
+        return functional.normalize((tokens * attention_mask[..., None]).sum(1))
+
+
+def minilm() -> nn.Module:
+    from transformers import AutoModel  # Slow to import, and only this network needs it.
+
+    return SentenceEmbedder(AutoModel.from_pretrained(MINILM, add_pooling_layer=False)).eval()
 
 
 def _published(module: nn.Module, repository: str, pretrained: bool) -> nn.Module:
