@@ -7,6 +7,7 @@ to the same ranges, because a rare clipped value would otherwise move the bias o
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,12 +16,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from bitdial_spec.host.batches import Inputs, batch_size
 
 from ..graph import Conv, Graph, Layer, QParams, floating, sources
 from ..im2col import windows
+from .gradients import position_importance
+from .precision import needs_row_unit
 from .qparams import Site, limit_argument
 from .weights import Weights, pinned_layers
 
@@ -32,6 +36,14 @@ HELD_BYTES = 1 << 29
 
 COHORT_BYTES = 1 << 27
 """Samples move through the network in cohorts, whose activations never take more than this."""
+
+KEY_POSITION = 16
+"""A position matters this many times more than the average one, or it is treated like all the others."""
+KEY_SHARE = 0.5
+"""Key positions, such as a class token, are repeated up to this much of their share of the importance.
+
+Each sample has only one class token, so a layer that saw nothing else would overfit.
+"""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -93,12 +105,15 @@ class _Cohort:
     def __len__(self) -> int:
         return len(self.samples[0])
 
-    def draw(self, parity: int, positions: int, share: float, random: np.random.Generator) -> _Pick:
-        """Returns a random share of the positions in the even or the odd samples."""
+    def draw(
+        self, parity: int, positions: int, share: float, keys: Tensor, random: np.random.Generator
+    ) -> _Pick:
+        """Returns a random share of the positions in the even or the odd samples, and `keys` in them all."""
         members = torch.arange(len(self))[(self.first + parity) % 2 :: 2]
         total = len(members) * positions
         drawn = torch.from_numpy(np.sort(random.choice(total, math.ceil(share * total), replace=False)))
-        return _Pick(self, members[drawn // positions], drawn % positions)
+        samples = torch.cat([members[drawn // positions], members.repeat_interleave(len(keys))])
+        return _Pick(self, samples, torch.cat([drawn % positions, keys.repeat(len(members))]))
 
 
 class Streams:
@@ -116,7 +131,7 @@ class Streams:
         samples: Inputs,
         widths: Sequence[int],
     ) -> None:
-        self._graph, self._qparams, self._weights = graph, qparams, weights
+        self._graph, self._qparams, self._weights, self._samples = graph, qparams, weights, samples
         self._floors, self._streams = dict.fromkeys(pinned_layers(graph), 8), (FLOAT, *widths)
         self._places = {layer.name: place for place, layer in enumerate(graph.layers)}
         self._last_read = {name: self._places[each.name] for each in graph.layers for name in sources(each)}
@@ -141,9 +156,11 @@ class Streams:
             self._advance(cohort, place)
         height, width, _ = self._graph.shapes[conv.target]
         share = min(1, wanted / (height * width * sum(map(len, cohorts))))
-        random = np.random.default_rng(place)
+        keys = self._key_positions(conv.target, share * height * width)
+        share, random = share - len(keys) / (height * width), np.random.default_rng(place)
         even, odd = (
-            [cohort.draw(parity, height * width, share, random) for cohort in cohorts] for parity in (0, 1)
+            [cohort.draw(parity, height * width, share, keys, random) for cohort in cohorts]
+            for parity in (0, 1)
         )
         picks, window = even + odd, _window_pixels(conv, self._graph)
         read = [window[pick.positions // width, pick.positions % width].flatten(1) for pick in picks]
@@ -178,6 +195,17 @@ class Streams:
             if narrowed or self._varying.intersection(sources(layer)):
                 self._varying.add(layer.target)
         self._peaks = list(itertools.accumulate(reversed(self._bytes_by_layer()), max))[::-1]
+
+    @functools.cached_property
+    def _importance(self) -> dict[str, NDArray[np.float64]]:
+        return position_importance(self._graph, self._samples) if needs_row_unit(self._graph) else {}
+
+    def _key_positions(self, name: str, count: float) -> Tensor:
+        """Returns the key positions among the `count` that each sample supplies, with their repeats."""
+        importance = self._importance.get(name, np.zeros(1))
+        shares = importance / (importance.sum() or 1)
+        repeats = np.floor(count * KEY_SHARE * shares) * (shares > KEY_POSITION / len(shares))
+        return torch.arange(len(shares)).repeat_interleave(torch.from_numpy(repeats).long())
 
     def _bytes_by_layer(self) -> list[int]:
         """Returns the memory that one sample holds while each layer runs."""

@@ -19,7 +19,6 @@ type Vector = NDArray[np.float64]
 FEW_SAMPLES = 32
 """With this many calibration samples, every channel's headroom is doubled. With more, it is raised less."""
 MOST_HEADROOM = 4.0
-GRADIENT_SAMPLES = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +32,7 @@ class Observed:
     headroom: dict[Site, Vector]
     """How many times the largest value that was seen each channel should have room for."""
     samples: Inputs
-    """A few samples, to measure gradients on."""
+    """The samples to measure gradients on."""
 
     @classmethod
     def of(cls, graph: Graph, statistics: Statistics, options: Options, frozen: Iterable[Conv]) -> Observed:
@@ -50,7 +49,7 @@ class Observed:
             whole={port.tensor for port in graph.boundary.inputs if statistics.extents[port.tensor].whole},
             frozen={conv.name for conv in frozen},
             headroom=headroom,
-            samples=tuple(x[:GRADIENT_SAMPLES] for x in statistics.samples),
+            samples=statistics.samples,
         )
 
     def add_copies(self, copied: Mapping[str, str]) -> None:
