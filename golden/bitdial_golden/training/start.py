@@ -19,6 +19,7 @@ from ..graph import Graph, floating
 from ..graph.layers import covering_range
 from ..ptq.calibration import calibrate, graph_batch_size, watch
 from ..ptq.equalization.ends import leave_room_in_outputs
+from ..ptq.masks import Masks
 from ..ptq.options import Options
 from ..ptq.qparams import Range, Site
 from ..ptq.quantize import prepare
@@ -56,7 +57,10 @@ class Start:
         model, graph, weights = prepare(source, statistics, Options(bits=tuple(bits), pin_ends=True))
         extents = _extents(graph, samples)
         ranges = leave_room_in_outputs(graph, extents)  # The model does not record those of the arguments.
+        masks = Masks(graph)
         for name, tensor in model.tensors.items():
+            if name in masks and name not in masks.scores:
+                continue  # A mask keeps its full depth, as the scores' range may grow.
             if tensor.wide or tensor.int16:
                 reach = 127 * math.ldexp(tensor.scale, FRACTION_BITS if tensor.wide else 8)
                 ranges[name] = -reach, reach

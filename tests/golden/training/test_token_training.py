@@ -34,7 +34,7 @@ def test_training_starts_at_the_quantized_model_and_learns_labels():
     assert relative_error(network.untrained()(unseen, 8).detach().numpy(), start.golden(unseen, 8)) < 0.01
 
     batches = list(zip(*(x.split(16) for x in (*data, data[0][:, 0] % 4)), strict=True))
-    options = {"bits": (8, 1), "epochs": 8, "learning_rate": 0.2, "teacher": "none", "fall_back": False}
+    options = {"bits": (8, 1), "epochs": 8, "learning_rate": 0.04, "teacher": "none", "fall_back": False}
     trained, (ids, mask) = bitdial.finetune(module, batches, **options), unseen
     for bits in 8, 1:
         before, after = (

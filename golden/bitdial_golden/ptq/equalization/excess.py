@@ -39,8 +39,9 @@ def divert_excess(graph: Graph, seen: Observed, importance: Mapping[str, Vector]
     shapes, taken = dict(graph.shapes), {*graph.shapes, *(layer.name for layer in graph.layers)}
     replaced: dict[Layer, list[Conv]] = {}
     for writer in graph.convs:
-        reader, *others = readers[writer.target] or [None]
-        if others or writer.target in barred or writer in replaced or not isinstance(reader, Conv):
+        if len(readers[writer.target]) != 1 or writer.target in barred or writer in replaced:
+            continue
+        if not isinstance(reader := readers[writer.target][0], Conv):
             continue
         if not _can_divert(writer, reader, seen) or not (split := _split(writer, seen, importance)):
             continue
@@ -136,5 +137,5 @@ def _share(reader: Conv, name: str, excess: str, chosen: Indices, seen: Observed
 
 def _results(function: Function, arguments: Vector) -> Vector:
     """Returns the ends of a function's results in each channel, given those of its arguments."""
-    results = function(torch.from_numpy(np.linspace(*arguments, 1024))).nan_to_num(0, 0, 0)
+    results = function(torch.from_numpy(np.linspace(arguments[0], arguments[1], 1024))).nan_to_num(0, 0, 0)
     return torch.stack(results.aminmax(dim=0)).numpy()
