@@ -331,7 +331,7 @@ def test_sums_are_proved_to_fit_to_the_last_unit():
 
 
 def test_too_many_products_are_refused():
-    with pytest.raises(BitdialError, match=r"'conv0': each output sums 65856 products.* 65793"):
+    with pytest.raises(BitdialError, match=r"'conv0': each output sums 65808 products.* 65793"):
         compile_model(with_weights(65800, 0, 0), REFERENCE)
 
 
