@@ -154,7 +154,9 @@ class _CoreModel:
             loading, storing = (max(queue.ready, conflict_until) <= now + TINY for queue in (loads, stores))
             consuming = engine_demand if left > TINY else 0.0
             unfetched = self.stream[self.fetchable] - fetched
-            may_fetch = unfetched > TINY and self.fetch_from <= now + TINY
+            # A load that waits for its bank holds up the read channel, and the weights behind it.
+            held_up = loads.ready <= now + TINY < conflict_until
+            may_fetch = unfetched > TINY and self.fetch_from <= now + TINY and not held_up
             fetch_demand = fetching if may_fetch else 0.0
             if level >= fifo - TINY:
                 fetch_demand = min(fetch_demand, consuming)
