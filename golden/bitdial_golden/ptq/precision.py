@@ -92,7 +92,9 @@ def _moves(layer: Layer) -> bool:
 
 def _writable(graph: Graph) -> list[str]:
     """Returns the tensors that could be int16, in the order in which they are written."""
-    barred = int32_tensors(graph) | graph.qparams.keys()
+    # The end of a residual stream is int16 like the rest of it, which halves the memory that it takes.
+    sums = {layer.target for layer in graph.layers if layer.finish.residual}
+    barred = (int32_tensors(graph) - sums) | graph.qparams.keys()
     given = [*(port.tensor for port in graph.boundary.inputs), *graph.constants]
     names = dict.fromkeys(name for name in given if name not in barred)
     for layer in graph.layers:

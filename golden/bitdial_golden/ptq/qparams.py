@@ -56,7 +56,7 @@ def int32_tensors(graph: Graph) -> set[str]:
     return {
         layer.target
         for layer in graph.layers
-        if isinstance(layer, FusingLayer) and not _keeps_codes(layer)
+        if isinstance(layer, FusingLayer) and not _keeps_codes(layer) and layer.target not in graph.int16
         if layer.target not in read and layer.target not in graph.qparams and layer.finish.function is None
         if (layer.finish.low, layer.finish.high) == (-math.inf, math.inf)
     }

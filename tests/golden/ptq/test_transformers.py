@@ -91,6 +91,14 @@ def test_rare_large_activations_take_a_side_path():
     assert error_of(model, sketch.graph(), samples(8)) < 0.03
 
 
+def test_a_stream_ends_in_int16():
+    sketch = FloatSketch(x=(1, 6, 8))
+    last = sketch.conv(sketch.norm("x"), 8, residual="x")
+    model = quantize(sketch.graph(), sketch.samples(32), bits=8)
+    assert model.tensors[last].int16
+    assert error_of(model, sketch.graph(), sketch.samples(8)) < 0.02
+
+
 def test_a_network_without_row_layers_has_no_int16():
     sketch = classifier()
     x = sketch.add(Permute, (1, 16, 24), source=sketch.layers[-3].target)
