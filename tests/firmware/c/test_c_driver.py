@@ -391,8 +391,10 @@ def test_bad_arguments_are_named_and_change_nothing(host, works):
 @pytest.mark.parametrize("field", CHOICES)
 def test_an_image_for_another_core_is_refused_by_the_field_that_differs(host, field):
     actual = getattr(CONFIG, field)
-    other = next(value for value in CHOICES[field] if value > actual) if field != "columns" else 8
-    image = dataclasses.replace(IMAGE, config=dataclasses.replace(CONFIG, **{field: other}))
+    other = next(value for value in CHOICES[field] if value != actual)
+    config = dataclasses.replace(CONFIG)
+    vars(config)[field] = other  # Only this field differs, even if the others would rule that out.
+    image = dataclasses.replace(IMAGE, config=config)
     assert host.refusal("load", IMAGE.size, data=encode_image(MODEL, image)) == (Result.WRONG_CORE, field)
     assert (host.failure.found, host.failure.expected) == (actual, other)
     assert host("untouched") and not host("writes")

@@ -48,7 +48,7 @@ def untrained(graph, digits):
 
 
 def test_training_that_changes_nothing_gives_the_post_training_model(graph, digits, untrained):
-    plain = bitdial.quantize(graph, digits[0][0][:256], bits=(8, 4, 2, 1))
+    plain = bitdial.quantize(graph, digits[0][0][:256], bits=(8, 4, 2, 1), pin_ends=True)
     assert modelfile.encode(untrained) == modelfile.encode(plain)
 
 
