@@ -69,7 +69,8 @@ def test_a_loop_of_ones_own(graph, digits, quantizer):
 
 def test_no_steps_give_the_post_training_model(graph, digits):
     x = digits[0][0][:128]
-    plain, network = bitdial.quantize(graph, x, bits=(4, 2, 1)), bitdial.Trainable(graph, x, bits=(4, 2, 1))
+    plain = bitdial.quantize(graph, x, bits=(4, 2, 1), pin_ends=True)
+    network = bitdial.Trainable(graph, x, bits=(4, 2, 1))
     network(x[:16] * 2, 2)  # This moves statistics and ranges, but is no step.
     assert modelfile.encode(network.to_model()) == modelfile.encode(plain)
     for bits in plain.prepared:
