@@ -97,7 +97,8 @@ class Scratchpad(wiring.Component):
             amounts = [amount for amount in by_quarter for _ in range(size)]
         words = _rotate(words, [amounts[place % 4][:2] for place in range(len(words))], 1)
         words = [register(m, word, name="rotated_word") for word in words]
-        words = _rotate(words, [register(m, amount[2:], name="far_rotation") for amount in amounts], 4)
+        if len(words) > 4:
+            words = _rotate(words, [register(m, amount[2:], name="far_rotation") for amount in amounts], 4)
         for keep, word, output in zip(self.keep, words, self.window, strict=True):
             m.d.comb += output.eq(
                 register(m, Mux(keep, word, self.fill.replicate(WORD_BYTES)), name="window_word")

@@ -1,6 +1,6 @@
 """The records that pass between the parts of the row unit."""
 
-from amaranth import Module, Signal, Value, signed
+from amaranth import Const, Module, Signal, Value, signed
 from amaranth.lib import data
 
 from bitdial_hw.lib.pipeline import register, wire
@@ -101,3 +101,8 @@ def decode(m: Module, instruction: data.View) -> Signal:
     }
     m.d.comb += [job[name].eq(register(m, flag, name=name)) for name, flag in flags.items()]
     return job
+
+
+def positions_from(first: Value) -> Value:
+    """Returns a bit for each position of an octet, which is set from the position `first` on."""
+    return (Const(-1, OCTET) << first)[:OCTET]

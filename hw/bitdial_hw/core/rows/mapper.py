@@ -13,7 +13,7 @@ from bitdial_spec.layers.rows import MAX_ROW_SHIFT
 
 from ..layouts import WORD_BITS
 from .lane import Lane, Stage
-from .layouts import BEAT, DIFFERENCE, ENTRY, FINE, JOB, LANES, RESULT, SQUARE_BITS, STATISTIC
+from .layouts import BEAT, DIFFERENCE, ENTRY, FINE, JOB, LANES, RESULT, SQUARE_BITS, STATISTIC, positions_from
 from .unpacker import Unpacker
 
 ARRIVAL = Unpacker.VALUES_LAG
@@ -142,7 +142,7 @@ class Mapper(wiring.Component):
         job = self.job
         companions = Cat(lane.earlier[: FINE.width] for lane in lanes)
         kept = delay_line(m, companions, Stage.RESULT - Stage.CHOOSE, name="kept")
-        skipped = register(m, Cat(job.skip > place for place in range(2 * LANES)))
+        skipped = register(m, ~positions_from(job.skip))
         keeps = register(m, Mux(early.first, Mux(early.upper, skipped[LANES:], skipped[:LANES]), 0))
         blank = Cat(Const(0, 8), job.blank)
         merged = register(

@@ -11,7 +11,7 @@ from bitdial_hw.lib.loop_nest import LoopNest
 from bitdial_hw.lib.pipeline import register, state, wire
 from bitdial_spec.hardware import ROWS_AHEAD
 
-from .layouts import JOB, KINDS, OCTET, TAG
+from .layouts import JOB, KINDS, OCTET, TAG, positions_from
 
 
 class _Extent(NamedTuple):
@@ -25,8 +25,8 @@ class _Extent(NamedTuple):
     def of(cls, m: Module, skip: Value, channels: Value, name: str) -> _Extent:
         before = register(m, skip - 1, name=f"{name}_before")
         end = register(m, channels + before, len(channels) + 1, name=f"{name}_end")
-        head = register(m, Cat(skip <= place for place in range(OCTET)), name=f"{name}_head")
-        tail = register(m, Cat(end[:3] >= place for place in range(OCTET)), name=f"{name}_tail")
+        head = register(m, positions_from(skip), name=f"{name}_head")
+        tail = register(m, ~(positions_from(end[:3]) << 1)[:OCTET], name=f"{name}_tail")
         return cls(end[3:], head, tail)
 
 

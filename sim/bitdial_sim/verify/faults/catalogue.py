@@ -104,7 +104,7 @@ _TABLE = {
         ("never-cleared", "starts_plane & first_plane & ~compute.resume", "0", _WIDTHS),
     ],
     "core/rows/sequencer": [
-        ("one-position-too-few", "end[:3] >= place", "end[:3] > place", _NORMS),
+        ("one-position-too-few", "positions_from(end[:3]) << 1", "positions_from(end[:3])", _NORMS),
         ("group-ends-with-its-row", "fsm['GATHER'] & job.pools & to_gather", "0", _GROUPS),
         ("one-line-too-many", "lines_left != 1", "lines_left != 0", _TURNS),
         ("every-row-cut-short", "Mux(last_row, job.last_words, OCTET)", "job.last_words", _TURNS),
@@ -122,7 +122,7 @@ _TABLE = {
         ("small-powers-wrap", "scaled[EXP_BITS + 3:].any()", "0", "rows.every_power_of_two"),
     ],
     "core/rows/mapper": [
-        ("earlier-group-blanked", "job.skip > place", "0", _GROUPS),
+        ("earlier-group-blanked", "~positions_from(job.skip)", "0", _GROUPS),
         ("shift-wraps", "wanted[5:].any()", "0", _EXTREMES),
         ("table-half-as-long", "position + 1", "(position + 1)[:-2]", _IN_PLACE),
     ],
