@@ -26,9 +26,11 @@ def model():
 
 
 def quickest(model, **options):
-    cycles = model.estimate_cycles(dict.fromkeys(model.widths(8), 1), "tiny")
+    # With so slow a memory, every bit of every layer costs cycles.
+    config = bitdial.Config(rows=16, columns=8, lanes=4, memory_bytes_per_cycle=0.1)
+    cycles = model.estimate_cycles(dict.fromkeys(model.widths(8), 1), config)
     with pytest.warns(BitdialWarning, match="collapsed with the profile 'fast'"):
-        return model.with_profile("fast", cycles, "tiny", **options)
+        return model.with_profile("fast", cycles, config, **options)
 
 
 def test_a_new_models_profile_is_measured_and_refused(model, tmp_path):
