@@ -47,7 +47,7 @@ def resnet18(example):
 
 @pytest.fixture(scope="module")
 def quantized(example, resnet18):
-    return bitdial.quantize(resnet18, example.calibration_crops())
+    return bitdial.quantize(resnet18, example.calibration_crops(), pin_ends=True)
 
 
 @pytest.fixture(scope="module")

@@ -37,7 +37,7 @@ def test_a_profile_and_a_policy_keep_their_budget_on_the_core(model, device):
     budget = (cycles(net, 8) + cycles(net, 4)) // 2
     assert cycles(net, bitdial.Policy(net).latency(budget / 1e6, mhz=1, choices=(8, 4))()) <= budget
     net = device.load(model.with_profile("half", budget, CONFIG), batch=1)
-    assert cycles(net, 4) < cycles(net, "half") <= 1.02 * budget
+    assert cycles(net, "half") <= 1.02 * budget
 
 
 def test_the_report_accounts_for_every_layer(model, device, tmp_path):

@@ -1,4 +1,4 @@
-"""Checks what each kind of float layer declares about itself against what it computes."""
+"""Checks what each kind of float layer for maps declares about itself against what it computes."""
 
 import typing
 
@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 import torch
 
-from bitdial_golden.graph import layers
+from bitdial_golden.graph import kinds, layers
 from bitdial_golden.ptq.quantize import quantize
 from bitdial_spec import layers as integer
 from support.sketches import FloatSketch
 
-KINDS = typing.get_args(layers.Layer)
+KINDS = layers.Conv, layers.MaxPool, layers.AveragePool, layers.Gate, layers.Gather
 
 
 def example(kind):
-    """Returns a sketch whose only layer is of this kind. A new kind needs an entry here."""
+    """Returns a sketch whose only layer is of this kind."""
     shape = 4, 4, 3
     second = {layers.Gate: {"y": (1, 1, 3)}, layers.Gather: {"y": shape}}.get(kind, {})
     sketch = FloatSketch(x=shape, **second)
@@ -43,7 +43,9 @@ def compute(sketch, values):
 
 
 def test_float_and_integer_layers_have_the_same_kinds():
-    assert {kind.__name__ for kind in KINDS} == {kind.__name__ for kind in typing.get_args(integer.Layer)}
+    assert {kind.__name__ for kind in typing.get_args(kinds.Layer)} == {
+        kind.__name__ for kind in typing.get_args(integer.Layer)
+    }
 
 
 @pytest.mark.parametrize("kind", KINDS)

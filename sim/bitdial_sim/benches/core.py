@@ -1,5 +1,6 @@
 """Runs models on the shipped Verilog, through the real compiler and driver, against the golden model."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -105,6 +106,8 @@ def depthwise_sweeps(bus: BusTransport) -> None:
 @bus_test(cycles=300_000)
 def parked_weights(bus: BusTransport) -> None:
     """A long pool leaves the bus idle, so the layers of one pixel after it find their top planes parked."""
+    # The compiler parks weights only if it is told that the memory is slower than the core's port.
+    bus.memory = copy.replace(bus.memory, bytes_per_cycle=min(bus.memory.bytes_per_cycle, 5))
     sketch, fifo = Sketch(_seed(bus)), min(CONFIG.weight_fifo_kib, 16) * 1024
     x = sketch.input(4, 4, CONFIG.columns)
     for _ in range(3):  # These share their time with the input's load.

@@ -507,10 +507,11 @@ def test_limits_and_truncation(path):
 def test_mlperf_tiny_matches_litert_on_the_rtl(data):
     paths = sorted(data.glob("models/mlperf_tiny/*.tflite"))
     assert len(paths) == 4
+    random = np.random.default_rng(0)
     with bitdial.connect("sim", config="tiny") as device:
         for path in paths:
             model = bitdial.quantize(path)
-            x = RNG.integers(-60, 60, (2, *model.boundary.inputs[0].shape), np.int8)
+            x = random.integers(-60, 60, (2, *model.boundary.inputs[0].shape), np.int8)
             found = device.load(model).run(x)
             np.testing.assert_array_equal(found, model.golden(x))
             assert relative_error(found, litert(path.read_bytes(), x)) < 0.05, path
