@@ -511,7 +511,11 @@ def test_mlperf_tiny_matches_litert_on_the_rtl(data):
     with bitdial.connect("sim", config="tiny") as device:
         for path in paths:
             model = bitdial.quantize(path)
-            x = random.integers(-60, 60, (2, *model.boundary.inputs[0].shape), np.int8)
-            found = device.load(model).run(x)
-            np.testing.assert_array_equal(found, model.golden(x))
+            x = random.integers(-60, 60, (64, *model.boundary.inputs[0].shape), np.int8)
+            if (
+                "resnet8" in path.name
+            ):  # On noise it ties, and one code of a logit then moves its softmax far.
+                x = (np.load(data / "cifar10/test.npz")["images"][:64] ^ 0x80).view(np.int8)
+            found = model.golden(x)
+            np.testing.assert_array_equal(device.load(model).run(x[:2]), found[:2])
             assert relative_error(found, litert(path.read_bytes(), x)) < 0.05, path
