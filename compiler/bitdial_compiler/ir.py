@@ -57,6 +57,13 @@ def parked_words(operation: Compute) -> int:
     return operation.parked * operation.plane_words + (tails if operation.parked else 0)
 
 
+def tile_fields(words: int, most: int) -> dict[str, int]:
+    """Returns the instruction's fields that cut `words` of output channels into tiles of at most `most`."""
+    tile_words = min(most, words)
+    tiles = ceil_div(words, tile_words)
+    return {"tiles": tiles, "tile_words": tile_words, "last_words": words - (tiles - 1) * tile_words}
+
+
 def even_parts(total: int, most: int) -> list[tuple[int, int]]:
     """Splits `total` items evenly into the fewest parts of at most `most`. Returns each (first, count)."""
     parts = ceil_div(total, most)

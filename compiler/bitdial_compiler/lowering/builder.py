@@ -14,7 +14,18 @@ from bitdial_spec.layers import ACCUMULATOR_BITS, FRACTION_BITS, Conv, Finish, T
 from bitdial_spec.model import QuantizedModel
 from bitdial_spec.packing import BLANK_SHIFT, pack_lookup, pack_tables
 
-from ..ir import INT32_BYTES, Axis, Buffer, Integers, Piece, ceil_div, even_parts, field_limit, round_up
+from ..ir import (
+    INT32_BYTES,
+    Axis,
+    Buffer,
+    Integers,
+    Piece,
+    ceil_div,
+    even_parts,
+    field_limit,
+    round_up,
+    tile_fields,
+)
 from ..perf.instruction_cycles import BURST_BYTES
 from ..schedule.heuristic_cost import PLANNING_WIDTH
 from ..stages import Stage
@@ -174,9 +185,7 @@ class Builder:
             tables=self.constant(pad_to(tables, 2, self.config.columns)),
             per_width=widths > 1,
             tables_tile_step=widths * self.config.columns,
-            tiles=len(tables),
-            tile_words=tile_words,
-            last_words=words - (len(tables) - 1) * tile_words,
+            **tile_fields(words, tile_words),
             **fields,
         )
 

@@ -8,7 +8,7 @@ from bitdial_spec.config import Config
 from bitdial_spec.isa import Compute, Tail
 from bitdial_spec.layers import WIDTHS
 
-from ..ir import Loops, ceil_div
+from ..ir import Loops, ceil_div, tile_fields
 from ..perf.instruction_cycles import bandwidth, work
 
 UNPREPARED = 0.04
@@ -86,15 +86,11 @@ def _pairings(shape: Shape, config: Config) -> Iterator[list[Span]]:
 
 def _cycles(span: Span, shape: Shape, config: Config) -> float:
     """Returns a mean of the cycles over the bit widths, in which relative changes count alike."""
-    tile_words = min(config.tile_words >> span.paired, span.last - span.first)
-    tiles = ceil_div(span.last - span.first, tile_words)
     operation = Compute(
         paired=span.paired,
         tail=span.tail,
         run=shape.run,
-        tiles=tiles,
-        tile_words=tile_words,
-        last_words=span.last - span.first - (tiles - 1) * tile_words,
+        **tile_fields(span.last - span.first, config.tile_words >> span.paired),
         residual_multiplier=shape.residual,
         int16=shape.item_bytes == 2,
         wide=shape.item_bytes == 4,

@@ -14,7 +14,7 @@ import numpy as np
 from bitdial_spec.config import WORD_BYTES, Config
 from bitdial_spec.isa import Compute, Mode
 
-from ..ir import SWEEP_TAPS, Axis, Block, Integers, Loops, Sweep, ceil_div, field_limit
+from ..ir import SWEEP_TAPS, Axis, Block, Integers, Loops, Sweep, ceil_div, field_limit, tile_fields
 from ..perf.instruction_cycles import bandwidth, work
 
 MOST_PHASES = 8
@@ -142,10 +142,8 @@ def _cycles(part: Part, words: int, template: Compute, config: Config) -> float:
     lines = max(config.scratchpad_words // (BUFFERS * columns.extent * max(rows.stride, 1)), 1)
     strips = ceil_div(rows.positions, lines)
     block = Block(0, 1, rows.part(0, ceil_div(rows.positions, strips)), columns)
-    tile_words = min(config.tile_words >> template.int16_residual, words * repeats)
-    tiles = ceil_div(words * repeats, tile_words)
-    last_words = words * repeats - (tiles - 1) * tile_words
-    operation = dataclasses.replace(template, tiles=tiles, tile_words=tile_words, last_words=last_words)
+    tiles = tile_fields(words * repeats, config.tile_words >> template.int16_residual)
+    operation = dataclasses.replace(template, **tiles)
     effort = work(operation, Loops.of(block, sweep), 8, config)
     fetched = effort.streamed_bytes + Compute.WORDS * WORD_BYTES
     return strips * (effort.cycles + fetched / bandwidth(config))
